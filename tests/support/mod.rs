@@ -1,0 +1,25 @@
+//! What the integration tests share: real servers, and terse clients of them.
+//!
+//! Tests run in the sandbox that `scripts/test.sh` starts. Every helper panics with the statement
+//! and the server's answer when something that it does fails.
+
+// Each test binary uses a part of this module.
+#![allow(dead_code, unused_imports)]
+
+mod arcadedb;
+mod cluster;
+mod database;
+mod process;
+mod random;
+mod server;
+mod session;
+mod wait;
+
+pub use arcadedb::{ArcadeDb, ArcadeEndpoint};
+pub use cluster::Cluster;
+pub use database::{Database, Role};
+pub use process::{output, sandbox, scratch_directory, signal, skip};
+pub use random::{Rng, for_each_seed, soaking};
+pub use server::Server;
+pub use session::{Background, Outcome, Session, SqlError};
+pub use wait::{eventually, within};

@@ -1,0 +1,103 @@
+//! Programs, signals and directories of the sandbox.
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+pub fn variable(name: &str) -> String {
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set: run tests with scripts/test.sh"))
+}
+
+/// The directory of the sandbox that the tests run in.
+pub fn sandbox() -> PathBuf {
+    variable("RAMAL_SANDBOX").into()
+}
+
+/// A name that no other test has, in this run or a recent one.
+pub fn unique(prefix: &str) -> String {
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    format!(
+        "{prefix}_{}_{}",
+        std::process::id(),
+        COUNT.fetch_add(1, Ordering::Relaxed)
+    )
+}
+
+/// A path, not yet made, that the next run of the tests cleans up.
+pub fn private_path(kind: &str) -> PathBuf {
+    let parent = sandbox().join("private");
+    std::fs::create_dir_all(&parent).unwrap();
+    parent.join(unique(kind))
+}
+
+/// A new directory that Postgres can read, whichever user it runs as.
+pub fn scratch_directory() -> PathBuf {
+    let path = private_path("scratch");
+    std::fs::create_dir(&path).unwrap();
+    std::fs::set_permissions(&path, PermissionsExt::from_mode(0o755)).unwrap();
+    path
+}
+
+pub fn script(name: &str) -> Command {
+    Command::new(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("scripts")
+            .join(name),
+    )
+}
+
+/// Runs a program that must succeed, and returns its standard output.
+#[track_caller]
+pub fn output(command: &mut Command) -> String {
+    let program = command.get_program().display().to_string();
+    let result = command
+        .output()
+        .unwrap_or_else(|error| panic!("{program}: {error}"));
+    let stdout = String::from_utf8_lossy(&result.stdout).into_owned();
+    let stderr = String::from_utf8_lossy(&result.stderr);
+    let arguments: Vec<_> = command.get_args().collect();
+    assert!(
+        result.status.success(),
+        "{program} {arguments:?}: {}\n{stdout}{stderr}",
+        result.status
+    );
+    stdout
+}
+
+pub fn read(path: impl AsRef<Path>) -> String {
+    let path = path.as_ref();
+    let bytes = std::fs::read(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+pub fn copy_directory(from: &Path, to: &Path) {
+    let _ = std::fs::remove_dir_all(to);
+    output(Command::new("cp").arg("-a").arg(from).arg(to));
+}
+
+/// Sends a signal, such as `libc::SIGKILL`, to one process. False if it was gone.
+pub fn signal(pid: i32, signal: i32) -> bool {
+    assert!(pid > 1, "{pid} is not one process");
+    // SAFETY: kill takes no pointer.
+    unsafe { libc::kill(pid, signal) == 0 }
+}
+
+/// A zombie has no working directory.
+pub fn alive(pid: i32) -> bool {
+    let link = std::fs::read_link(format!("/proc/{pid}/cwd"));
+    !link.is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
+}
+
+/// Says that the running test is skipped, past the capture of its output.
+pub fn skip(why: &str) {
+    let thread = std::thread::current();
+    writeln!(
+        std::io::stderr(),
+        "SKIPPED {}: {why}",
+        thread.name().unwrap_or("test")
+    )
+    .unwrap();
+}
