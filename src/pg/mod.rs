@@ -1,0 +1,33 @@
+//! Safe wrappers over `pg_sys`, and every difference between major versions.
+
+pub mod compat;
+pub mod error;
+pub mod faults;
+pub mod function;
+pub mod identity;
+pub mod list;
+pub mod memory;
+pub mod settings;
+pub mod spi;
+pub mod text;
+pub mod value;
+
+pub use error::{Code, Error, boundary, subtransaction};
+pub use pgrx::pg_sys::{Datum, Oid};
+
+/// A row that a branch has changed. The tuples have the row type of the leaf table `relation`.
+pub struct RowChange {
+    pub relation: Oid,
+    pub before: Option<pgrx::pg_sys::HeapTuple>,
+    pub after: Option<pgrx::pg_sys::HeapTuple>,
+}
+
+/// Lets a cancel or a shutdown take effect.
+pub fn check_for_interrupts() {
+    pgrx::check_for_interrupts!();
+}
+
+pub fn is_preloading() -> bool {
+    // SAFETY: reads a flag of the process.
+    unsafe { pgrx::pg_sys::process_shared_preload_libraries_in_progress }
+}
