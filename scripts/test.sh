@@ -45,4 +45,6 @@ start
 enter_sandbox
 # Tests mostly wait, for a lock or a server.
 export RUST_TEST_THREADS=${RUST_TEST_THREADS:-4}
+# A failed test names its line and its statement; a backtrace would bury them.
+unset RUST_BACKTRACE
 cargo test --no-fail-fast "${TEST_FEATURES[@]}" "$@"

@@ -8,9 +8,7 @@ fn a_statement_is_seen_to_block_only_when_it_does() {
     let mut holder = db.session();
     holder.run("BEGIN; UPDATE t SET n = 2");
     assert!(!db.session().spawn("SELECT * FROM t").blocks());
-    let waiter = db
-        .session()
-        .spawn_blocked("UPDATE t SET n = n * 10 RETURNING n");
+    let waiter = db.session().spawn_blocked("UPDATE t SET n = n * 10 RETURNING n");
     holder.run("COMMIT");
     assert_eq!(waiter.succeeds().1.lines(), ["20"]);
 }
@@ -34,10 +32,7 @@ fn a_killed_arcadedb_returns_at_its_address() {
     let arcadedb = ArcadeDb::new();
     let listens = || std::net::TcpStream::connect(("127.0.0.1", arcadedb.port)).is_ok();
     arcadedb.kill();
-    assert!(crate::support::within(
-        std::time::Duration::from_secs(5),
-        || !listens()
-    ));
+    assert!(crate::support::within(std::time::Duration::from_secs(5), || !listens()));
     arcadedb.start();
     assert!(listens());
 }

@@ -49,8 +49,7 @@ impl ArcadeEndpoint {
         let mut curl = Command::new("curl");
         curl.args(["--silent", "--noproxy", "*", "--max-time", "30", "--user"]);
         curl.arg(format!("root:{}", self.password));
-        curl.arg("--data")
-            .arg(format!(r#"{{"command": "drop database {name}"}}"#));
+        curl.arg("--data").arg(format!(r#"{{"command": "drop database {name}"}}"#));
         let _ = curl.arg(format!("{}/api/v1/server", self.url)).output();
     }
 }
@@ -65,31 +64,14 @@ impl ArcadeDb {
         let directory = private_path("arcadedb");
         // The quick compiler alone, as these servers are short-lived.
         let defaults = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx3g"];
-        let options: Vec<String> = defaults
-            .iter()
-            .chain(options)
-            .map(|&option| option.into())
-            .collect();
-        output(
-            script("arcadedb.sh")
-                .arg("start")
-                .arg(&directory)
-                .args(&options),
-        );
-        Self {
-            endpoint: ArcadeEndpoint::at(&directory),
-            directory,
-            options,
-        }
+        let options: Vec<String> =
+            defaults.iter().chain(options).map(|&option| option.into()).collect();
+        output(script("arcadedb.sh").arg("start").arg(&directory).args(&options));
+        Self { endpoint: ArcadeEndpoint::at(&directory), directory, options }
     }
 
     pub fn start(&self) {
-        output(
-            script("arcadedb.sh")
-                .arg("start")
-                .arg(&self.directory)
-                .args(&self.options),
-        );
+        output(script("arcadedb.sh").arg("start").arg(&self.directory).args(&self.options));
     }
 
     /// A clean shutdown.
@@ -99,10 +81,7 @@ impl ArcadeDb {
 
     /// `kill -9`, if it is running.
     pub fn kill(&self) {
-        let running = script("arcadedb.sh")
-            .arg("running")
-            .arg(&self.directory)
-            .status();
+        let running = script("arcadedb.sh").arg("running").arg(&self.directory).status();
         if running.unwrap().success() {
             let pid = self.pid();
             signal(pid, libc::SIGKILL);

@@ -25,9 +25,7 @@ impl Cluster {
     pub fn stopped(settings: &[&str]) -> Self {
         let directory = private_path("postgres");
         output(script("postgres.sh").arg("create").arg(&directory));
-        let cluster = Self {
-            server: Server::at(&directory),
-        };
+        let cluster = Self { server: Server::at(&directory) };
         let arcadedb = ArcadeEndpoint::shared().settings();
         cluster.configure(&["fsync = off", &arcadedb]);
         cluster.configure(settings);
@@ -69,10 +67,8 @@ impl Cluster {
         // Stopped, it forks no more, and the ids of its children cannot be reused.
         signal(postmaster, libc::SIGSTOP);
         let children = read(format!("/proc/{postmaster}/task/{postmaster}/children"));
-        let mut pids: Vec<i32> = children
-            .split_whitespace()
-            .map(|pid| pid.parse().unwrap())
-            .collect();
+        let mut pids: Vec<i32> =
+            children.split_whitespace().map(|pid| pid.parse().unwrap()).collect();
         pids.push(postmaster);
         for &pid in &pids {
             signal(pid, libc::SIGKILL);
@@ -98,12 +94,8 @@ impl Cluster {
         std::fs::write(copy.directory.join("password"), &self.password).unwrap();
         copy.server.password.clone_from(&self.password);
         let mut backup = copy.as_owner("pg_basebackup");
-        backup
-            .env("PGPORT", self.port.to_string())
-            .env("PGPASSWORD", &self.password);
-        backup
-            .args(["--checkpoint=fast", "--no-sync"])
-            .args(arguments);
+        backup.env("PGPORT", self.port.to_string()).env("PGPASSWORD", &self.password);
+        backup.args(["--checkpoint=fast", "--no-sync"]).args(arguments);
         output(backup.arg("--pgdata").arg(copy.data_directory()));
         copy.configure(&[&format!("port = {}", copy.port)]);
         copy
@@ -120,8 +112,7 @@ impl Cluster {
     #[track_caller]
     pub fn catch_up_with(&self, primary: &Server) {
         let lsn = primary.session().value("SELECT pg_current_wal_flush_lsn()");
-        self.session()
-            .wait_for(&format!("SELECT pg_last_wal_replay_lsn() >= '{lsn}'"), "t");
+        self.session().wait_for(&format!("SELECT pg_last_wal_replay_lsn() >= '{lsn}'"), "t");
     }
 
     #[track_caller]
@@ -138,12 +129,7 @@ impl Cluster {
 
     #[track_caller]
     fn pg_ctl(&self, arguments: &[&str]) {
-        output(
-            self.as_owner("pg_ctl")
-                .args(arguments)
-                .arg("--pgdata")
-                .arg(self.data_directory()),
-        );
+        output(self.as_owner("pg_ctl").args(arguments).arg("--pgdata").arg(self.data_directory()));
     }
 
     fn script(&self, action: &str) -> Command {

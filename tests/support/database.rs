@@ -38,15 +38,8 @@ impl Database {
     /// A new database without the extension. `options` are those of CREATE DATABASE.
     pub fn create(server: &Server, options: &str) -> Self {
         let name = unique("test");
-        server
-            .session()
-            .run(&format!("CREATE DATABASE {name} {options}"));
-        Self {
-            server: server.clone(),
-            name,
-            roles: Mutex::default(),
-            owned: true,
-        }
+        server.session().run(&format!("CREATE DATABASE {name} {options}"));
+        Self { server: server.clone(), name, roles: Mutex::default(), owned: true }
     }
 
     /// This database in a standby or a copy of its cluster.
@@ -79,9 +72,7 @@ impl Database {
     pub fn role(&self, prefix: &str) -> Role {
         let name = unique(prefix);
         let password = &self.server.password;
-        self.server
-            .session()
-            .run(&format!("CREATE ROLE {name} LOGIN PASSWORD '{password}'"));
+        self.server.session().run(&format!("CREATE ROLE {name} LOGIN PASSWORD '{password}'"));
         self.roles.lock().unwrap().push(name.clone());
         Role { name }
     }
@@ -104,11 +95,7 @@ impl Database {
     pub fn psql(&self, script: &str) -> String {
         let file = super::process::private_path("script");
         std::fs::write(&file, script).unwrap();
-        output(
-            self.command("psql")
-                .args(["-X", "-v", "ON_ERROR_STOP=1", "-f"])
-                .arg(file),
-        )
+        output(self.command("psql").args(["-X", "-v", "ON_ERROR_STOP=1", "-f"]).arg(file))
     }
 
     /// A new database in the same cluster, made by `pg_dump` and psql.
@@ -121,10 +108,7 @@ impl Database {
 
     fn remove(&self) -> Result<(), SqlError> {
         let mut session = self.server.try_connect("postgres", "postgres", "")?;
-        session.try_run(&format!(
-            "DROP DATABASE IF EXISTS {} WITH (FORCE)",
-            self.name
-        ))?;
+        session.try_run(&format!("DROP DATABASE IF EXISTS {} WITH (FORCE)", self.name))?;
         for role in self.roles.lock().unwrap().iter() {
             session.try_run(&format!("DROP ROLE IF EXISTS {role}"))?;
         }
@@ -135,11 +119,7 @@ impl Database {
 impl Drop for Database {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!(
-                "database {} is kept in {}",
-                self.name,
-                self.server.directory.display()
-            );
+            eprintln!("database {} is kept in {}", self.name, self.server.directory.display());
         } else if self.owned {
             // A test may end with its private cluster stopped, or a role still in use elsewhere.
             let _ = self.remove();

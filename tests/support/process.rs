@@ -19,11 +19,7 @@ pub fn sandbox() -> PathBuf {
 /// A name that no other test has, in this run or a recent one.
 pub fn unique(prefix: &str) -> String {
     static COUNT: AtomicU32 = AtomicU32::new(0);
-    format!(
-        "{prefix}_{}_{}",
-        std::process::id(),
-        COUNT.fetch_add(1, Ordering::Relaxed)
-    )
+    format!("{prefix}_{}_{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed))
 }
 
 /// A path, not yet made, that the next run of the tests cleans up.
@@ -42,20 +38,14 @@ pub fn scratch_directory() -> PathBuf {
 }
 
 pub fn script(name: &str) -> Command {
-    Command::new(
-        Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("scripts")
-            .join(name),
-    )
+    Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts").join(name))
 }
 
 /// Runs a program that must succeed, and returns its standard output.
 #[track_caller]
 pub fn output(command: &mut Command) -> String {
     let program = command.get_program().display().to_string();
-    let result = command
-        .output()
-        .unwrap_or_else(|error| panic!("{program}: {error}"));
+    let result = command.output().unwrap_or_else(|error| panic!("{program}: {error}"));
     let stdout = String::from_utf8_lossy(&result.stdout).into_owned();
     let stderr = String::from_utf8_lossy(&result.stderr);
     let arguments: Vec<_> = command.get_args().collect();
@@ -94,10 +84,5 @@ pub fn alive(pid: i32) -> bool {
 /// Says that the running test is skipped, past the capture of its output.
 pub fn skip(why: &str) {
     let thread = std::thread::current();
-    writeln!(
-        std::io::stderr(),
-        "SKIPPED {}: {why}",
-        thread.name().unwrap_or("test")
-    )
-    .unwrap();
+    writeln!(std::io::stderr(), "SKIPPED {}: {why}", thread.name().unwrap_or("test")).unwrap();
 }

@@ -64,9 +64,7 @@ impl Server {
     /// A client program, such as `psql` or `pg_dumpall`, set to connect here as the superuser.
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command
-            .env("PGPORT", self.port.to_string())
-            .env("PGPASSWORD", &self.password);
+        command.env("PGPORT", self.port.to_string()).env("PGPASSWORD", &self.password);
         command
     }
 
@@ -83,16 +81,11 @@ impl Server {
     pub fn crashes(&self) -> Vec<String> {
         let signs = ["was terminated by signal", "TRAP:", "PANIC:"];
         let log = self.log();
-        let lines = log
-            .lines()
-            .filter(|line| signs.iter().any(|sign| line.contains(sign)));
+        let lines = log.lines().filter(|line| signs.iter().any(|sign| line.contains(sign)));
         lines.map(String::from).collect()
     }
 
     pub fn major_version(&self) -> u32 {
-        read(self.data_directory().join("PG_VERSION"))
-            .trim()
-            .parse()
-            .unwrap()
+        read(self.data_directory().join("PG_VERSION")).trim().parse().unwrap()
     }
 }

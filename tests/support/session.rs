@@ -53,12 +53,7 @@ impl Session {
         let pid = Outcome::from(client.simple_query("SELECT pg_backend_pid()")?).lines()[0]
             .parse()
             .unwrap();
-        Ok(Self {
-            client,
-            pid,
-            config,
-            notices,
-        })
+        Ok(Self { client, pid, config, notices })
     }
 
     pub fn try_run(&mut self, sql: &str) -> Result<Outcome, SqlError> {
@@ -97,9 +92,7 @@ impl Session {
     #[track_caller]
     pub fn number(&mut self, sql: &str) -> i64 {
         let value = self.value(sql);
-        value
-            .parse()
-            .unwrap_or_else(|_| panic!("{sql}\nshould give a number: {value}"))
+        value.parse().unwrap_or_else(|_| panic!("{sql}\nshould give a number: {value}"))
     }
 
     #[track_caller]
@@ -120,10 +113,7 @@ impl Session {
     #[track_caller]
     pub fn fails(&mut self, code: &str, sql: &str) -> SqlError {
         let error = self.error(sql);
-        assert!(
-            error.code == code,
-            "{sql}\nshould fail with {code}, but gave\n{error}"
-        );
+        assert!(error.code == code, "{sql}\nshould fail with {code}, but gave\n{error}");
         error
     }
 
@@ -135,10 +125,7 @@ impl Session {
             last = self.rows(sql);
             last == [expected]
         });
-        assert!(
-            seen,
-            "{sql}\nshould come to give {expected}, but gives {last:?}"
-        );
+        assert!(seen, "{sql}\nshould come to give {expected}, but gives {last:?}");
     }
 
     /// The notices and warnings since the last call, each as `WARNING: text`.
@@ -153,11 +140,7 @@ impl Session {
             let result = self.try_run(&sql);
             (self, result)
         });
-        Background {
-            pid,
-            config,
-            thread,
-        }
+        Background { pid, config, thread }
     }
 
     /// Starts a statement and returns once it waits for a lock.
@@ -205,10 +188,7 @@ impl Background {
     pub fn fails(self, code: &str) -> (Session, SqlError) {
         let (session, result) = self.join();
         let error = result.unwrap_err();
-        assert!(
-            error.code == code,
-            "should fail with {code}, but gave\n{error}"
-        );
+        assert!(error.code == code, "should fail with {code}, but gave\n{error}");
         (session, error)
     }
 }
@@ -217,10 +197,8 @@ impl Outcome {
     /// Each row as `a|b|NULL`.
     pub fn lines(&self) -> Vec<String> {
         let line = |row: &Vec<Option<String>>| {
-            let values: Vec<_> = row
-                .iter()
-                .map(|value| value.as_deref().unwrap_or("NULL"))
-                .collect();
+            let values: Vec<_> =
+                row.iter().map(|value| value.as_deref().unwrap_or("NULL")).collect();
             values.join("|")
         };
         self.rows.iter().map(line).collect()
@@ -233,11 +211,9 @@ impl From<Vec<SimpleQueryMessage>> for Outcome {
         for message in messages {
             match message {
                 SimpleQueryMessage::Row(row) => {
-                    outcome.rows.push(
-                        (0..row.len())
-                            .map(|i| row.get(i).map(String::from))
-                            .collect(),
-                    );
+                    outcome
+                        .rows
+                        .push((0..row.len()).map(|i| row.get(i).map(String::from)).collect());
                 }
                 SimpleQueryMessage::CommandComplete(count) => outcome.count = count,
                 _ => {}
@@ -258,11 +234,7 @@ impl SqlError {
 impl From<postgres::Error> for SqlError {
     fn from(error: postgres::Error) -> Self {
         let Some(error) = error.as_db_error() else {
-            return Self {
-                code: "08006".into(),
-                message: format!("{error:?}"),
-                ..Self::default()
-            };
+            return Self { code: "08006".into(), message: format!("{error:?}"), ..Self::default() };
         };
         Self {
             code: error.code().code().into(),
@@ -277,11 +249,9 @@ impl From<postgres::Error> for SqlError {
 impl fmt::Display for SqlError {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "ERROR {}: {}", self.code, self.message)?;
-        for (label, text) in [
-            ("DETAIL", &self.detail),
-            ("HINT", &self.hint),
-            ("CONTEXT", &self.context),
-        ] {
+        for (label, text) in
+            [("DETAIL", &self.detail), ("HINT", &self.hint), ("CONTEXT", &self.context)]
+        {
             if !text.is_empty() {
                 write!(formatter, "\n{label}: {text}")?;
             }
