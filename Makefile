@@ -1,7 +1,7 @@
 # Every target takes PG_CONFIG=/path/to/pg_config. The work is done in scripts/.
 export PG_CONFIG
 
-.PHONY: build up down env test lint
+.PHONY: build up down env test lint bench
 
 build:
 	@scripts/build.sh release
@@ -20,3 +20,6 @@ test: lint
 
 lint:
 	@scripts/lint.sh
+
+bench:
+	@scripts/bench.sh $(ONLY)

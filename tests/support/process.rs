@@ -5,6 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
 
 pub fn variable(name: &str) -> String {
     std::env::var(name)
@@ -85,4 +87,26 @@ pub fn alive(pid: i32) -> bool {
 pub fn skip(why: &str) {
     let thread = std::thread::current();
     writeln!(std::io::stderr(), "SKIPPED {}: {why}", thread.name().unwrap_or("test")).unwrap();
+}
+
+/// The resident memory that a process does not share, in megabytes.
+pub fn private_memory(pid: i32) -> f64 {
+    let status = read(format!("/proc/{pid}/status"));
+    let (_, rest) = status.split_once("RssAnon:").unwrap();
+    rest.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
+}
+
+/// The most `private_memory` that a process was seen to have while `work` ran.
+pub fn peak_memory_during<T>(pid: i32, work: impl FnOnce() -> T) -> f64 {
+    let (working, watched) = std::sync::mpsc::channel::<()>();
+    let watcher = std::thread::spawn(move || {
+        let mut peak = private_memory(pid);
+        while watched.recv_timeout(Duration::from_millis(5)) == Err(RecvTimeoutError::Timeout) {
+            peak = peak.max(private_memory(pid));
+        }
+        peak
+    });
+    work();
+    drop(working);
+    watcher.join().unwrap()
 }
