@@ -17,9 +17,12 @@ pgrx::pg_module_magic!();
 extern "C-unwind" fn _PG_init() {
     pg::boundary(|| {
         if !pg::is_preloading() {
-            Error::new(Code::PREREQUISITE, "not_preloaded: ramal is not in shared_preload_libraries")
-                .hint("Add ramal to shared_preload_libraries in postgresql.conf, and restart Postgres.")
-                .raise();
+            Error::new(
+                Code::PREREQUISITE,
+                "not_preloaded: ramal is not in shared_preload_libraries",
+            )
+            .hint("Add ramal to shared_preload_libraries in postgresql.conf, and restart Postgres.")
+            .raise();
         }
         pg::faults::define_setting();
     });

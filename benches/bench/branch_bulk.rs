@@ -39,19 +39,35 @@ fn timed_write(session: &mut Session, sql: &str, rows: u64) -> f64 {
 fn scans(report: &mut Report) {
     let db = items(1_000_000);
     let (mut branch, mut main) = (session(&db), session(&db));
-    session(&db).run("SELECT ramal_begin('neighbour'); UPDATE item SET amount = 1 WHERE id <= 1000");
+    session(&db)
+        .run("SELECT ramal_begin('neighbour'); UPDATE item SET amount = 1 WHERE id <= 1000");
     branch.run("SELECT ramal_begin('b'); INSERT INTO other VALUES (1)");
     let sum = "SELECT count(*), sum(amount) FROM item";
     let plans = [
-        ("Aggregate of an unchanged table", "max_parallel_workers_per_gather = 0", sum, "1000000|0"),
+        (
+            "Aggregate of an unchanged table",
+            "max_parallel_workers_per_gather = 0",
+            sum,
+            "1000000|0",
+        ),
         ("The same in parallel", "max_parallel_workers_per_gather = 2", sum, "1000000|0"),
-        ("The same from an index alone", "enable_seqscan = off", "SELECT count(*) FROM item WHERE id > 0", "1000000"),
+        (
+            "The same from an index alone",
+            "enable_seqscan = off",
+            "SELECT count(*) FROM item WHERE id > 0",
+            "1000000",
+        ),
     ];
     for (name, setting, sql, expected) in plans {
         for session in [&mut branch, &mut main] {
             session.run(&format!("SET {setting}"));
         }
-        report.compare((name, "ms", AtMost(1.05)), 15, || timed(&mut branch, sql, expected), || timed(&mut main, sql, expected));
+        report.compare(
+            (name, "ms", AtMost(1.05)),
+            15,
+            || timed(&mut branch, sql, expected),
+            || timed(&mut main, sql, expected),
+        );
     }
 
     for session in [&mut branch, &mut main] {
@@ -59,7 +75,12 @@ fn scans(report: &mut Report) {
     }
     branch.run("UPDATE item SET amount = 1 WHERE id % 2 = 0");
     let row = ("Full scan with half the rows changed", "ms", AtMost(3.0));
-    report.compare(row, 7, || timed(&mut branch, sum, "1000000|500000"), || timed(&mut main, sum, "1000000|0"));
+    report.compare(
+        row,
+        7,
+        || timed(&mut branch, sum, "1000000|500000"),
+        || timed(&mut main, sum, "1000000|0"),
+    );
 }
 
 fn large_update(report: &mut Report) {
@@ -74,14 +95,22 @@ fn large_update(report: &mut Report) {
         branch.run("VACUUM");
         time
     };
-    report.compare(("Update of 500,000 rows", "ms", AtMost(2.5)), 3, in_branch, || timed_write(&mut main, update, 500_000));
+    report.compare(("Update of 500,000 rows", "ms", AtMost(2.5)), 3, in_branch, || {
+        timed_write(&mut main, update, 500_000)
+    });
 }
 
 fn merges(report: &mut Report) {
     let one_row = "UPDATE item SET amount = amount + 1 WHERE id = i * 10";
     let in_a_loop = format!("DO $$ BEGIN FOR i IN 1..10000 LOOP {one_row}; END LOOP; END $$");
     let cases = [
-        ("Merge of 100,000 rows from one statement", "UPDATE item SET amount = amount + 1", 100_000, 100_000, 2.5),
+        (
+            "Merge of 100,000 rows from one statement",
+            "UPDATE item SET amount = amount + 1",
+            100_000,
+            100_000,
+            2.5,
+        ),
         ("Merge of 10,000 one-row statements", &in_a_loop, 0, 10_000, 2.0),
     ];
     for (name, sql, count, changed, target) in cases {
@@ -90,11 +119,13 @@ fn merges(report: &mut Report) {
         let merge = || {
             merger.run("SELECT ramal_begin('b')");
             merger.run(sql);
-            let time = timed(&mut merger, "SELECT changed FROM ramal_merge('b')", &changed.to_string());
+            let time =
+                timed(&mut merger, "SELECT changed FROM ramal_merge('b')", &changed.to_string());
             merger.run("VACUUM");
             time
         };
-        report.compare((name, "ms", AtMost(target)), 5, merge, || timed_write(&mut main, sql, count));
+        report
+            .compare((name, "ms", AtMost(target)), 5, merge, || timed_write(&mut main, sql, count));
         let sum = "SELECT sum(amount) FROM item";
         assert_eq!([merger.number(sum), main.number(sum)], [changed * 6; 2]);
     }
@@ -118,15 +149,22 @@ fn finish_branch(session: &mut Session, rows: u32) -> [f64; 4] {
 fn growth(report: &mut Report) {
     let (large, small) = (items(1_000_000), items(10_000));
     let (mut on_large, mut on_small) = (session(&large), session(&small));
-    let pairs = interleave(7, || finish_branch(&mut on_large, 1000), || finish_branch(&mut on_small, 1000));
+    let pairs =
+        interleave(7, || finish_branch(&mut on_large, 1000), || finish_branch(&mut on_small, 1000));
     for (at, call) in ["Diff", "Stale check", "Merge", "Discard"].iter().enumerate() {
         let times: Vec<_> = pairs.iter().map(|(large, small)| (large[at], small[at])).collect();
-        report.ratio((&format!("{call} of 1,000 rows, in a table 100 times as large"), "ms", AtMost(2.0)), &times);
+        report.ratio(
+            (&format!("{call} of 1,000 rows, in a table 100 times as large"), "ms", AtMost(2.0)),
+            &times,
+        );
     }
 
     let [much, little] = [300_000, 30_000].map(|rows| {
         let mut session = session(&large);
         peak_memory_during(session.pid, || finish_branch(&mut session, rows))
     });
-    report.ratio(("Backend memory for all four, at 300,000 rows and 30,000", "MB", AtMost(3.0)), &[(much, little)]);
+    report.ratio(
+        ("Backend memory for all four, at 300,000 rows and 30,000", "MB", AtMost(3.0)),
+        &[(much, little)],
+    );
 }

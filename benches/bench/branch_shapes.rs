@@ -36,13 +36,18 @@ const CALLS: [(&str, &str); 14] = [
 const FLOOR_MS: f64 = 5.0;
 
 fn all_shapes() -> Vec<Shape> {
-    let repeat = |count: u32, part: &str| (1..=count).map(|i| part.replace('#', &i.to_string())).collect::<String>();
+    let repeat = |count: u32, part: &str| {
+        (1..=count).map(|i| part.replace('#', &i.to_string())).collect::<String>()
+    };
     let table = |columns: &str, values: &str| {
-        format!("CREATE TABLE t (v int, {columns}); INSERT INTO t SELECT 0, {values} FROM generate_series(1, {{n}}) i;")
+        format!(
+            "CREATE TABLE t (v int, {columns}); INSERT INTO t SELECT 0, {values} FROM generate_series(1, {{n}}) i;"
+        )
     };
     let update = "UPDATE t SET v = v + 1";
     let shape = |name, size, setup, write| Shape { name, size, setup, write };
-    let parents = "CREATE TABLE p (id int PRIMARY KEY); INSERT INTO p SELECT generate_series(1, 100);";
+    let parents =
+        "CREATE TABLE p (id int PRIMARY KEY); INSERT INTO p SELECT generate_series(1, 100);";
     vec![
         shape("uuid keys", 1000, table("id uuid PRIMARY KEY", "md5(i::text)::uuid"), update),
         shape("text keys", 1000, table("id text PRIMARY KEY", "repeat(md5(i::text), 3)"), update),
@@ -111,7 +116,11 @@ fn measure(shape: &Shape, size: u32) -> Vec<f64> {
     for (call, sql) in CALLS {
         let mut result = String::new();
         times.push(milliseconds(|| result = session.value(sql)));
-        assert!(!call.ends_with("merge") || result == changed, "{}: {call} of {result} rows, not {changed}", shape.name);
+        assert!(
+            !call.ends_with("merge") || result == changed,
+            "{}: {call} of {result} rows, not {changed}",
+            shape.name
+        );
     }
     times
 }
@@ -119,18 +128,28 @@ fn measure(shape: &Shape, size: u32) -> Vec<f64> {
 fn shapes(report: &mut Report) {
     let calls: Vec<_> = ["write"].into_iter().chain(CALLS.map(|(call, _)| call)).collect();
     let line = |head: String, cells: Vec<String>| {
-        println!("  {head:<26}{}", cells.iter().map(|cell| format!("{cell:>9}")).collect::<String>());
+        println!(
+            "  {head:<26}{}",
+            cells.iter().map(|cell| format!("{cell:>9}")).collect::<String>()
+        );
     };
     line("ms".into(), calls.iter().map(|&call| call.into()).collect());
     let mut steepest = Vec::new();
     for shape in all_shapes() {
         let [small, large] = [shape.size, shape.size * 10].map(|size| {
             let times = measure(&shape, size);
-            line(format!("{} x {size}", shape.name), times.iter().map(|&time| figure(time)).collect());
+            line(
+                format!("{} x {size}", shape.name),
+                times.iter().map(|&time| figure(time)).collect(),
+            );
             times
         });
-        let pairs = large.iter().zip(small).map(|(large, small)| (large.max(FLOOR_MS), small.max(FLOOR_MS)));
-        let (pair, call) = pairs.zip(&calls).max_by(|(a, _), (b, _)| (a.0 / a.1).total_cmp(&(b.0 / b.1))).unwrap();
+        let pairs = large
+            .iter()
+            .zip(small)
+            .map(|(large, small)| (large.max(FLOOR_MS), small.max(FLOOR_MS)));
+        let (pair, call) =
+            pairs.zip(&calls).max_by(|(a, _), (b, _)| (a.0 / a.1).total_cmp(&(b.0 / b.1))).unwrap();
         steepest.push((format!("Ten times the {}: {call} grows most", shape.name), pair));
     }
     for (name, pair) in steepest {

@@ -31,7 +31,10 @@ fn transfers() -> Load {
 fn begin_with_changes(db: &Database, branch: &str, track_reads: bool) {
     let mut session = db.session();
     session.run(&format!("SELECT ramal_begin('{branch}', track_reads => {track_reads})"));
-    assert_eq!(session.run("UPDATE pgbench_accounts SET filler = 'changed' WHERE aid % 500 = 0"), 1000);
+    assert_eq!(
+        session.run("UPDATE pgbench_accounts SET filler = 'changed' WHERE aid % 500 = 0"),
+        1000
+    );
 }
 
 /// Every transfer of every round is there, whole.
@@ -46,8 +49,15 @@ fn check_transfers(db: &Database, branch: &str) {
 /// What the method reads when both sides do the same work.
 fn self_check(report: &mut Report) {
     let [one, other] = [(); 2].map(|()| pgbench::database(&Server::shared()));
-    for (name, load) in [("Point selects against themselves", selects()), ("TPC-B against itself", transfers())] {
-        report.compare((name, "tx/s", Between(0.97, 1.03)), ROUNDS, || load.run(&one, "main"), || load.run(&other, "main"));
+    for (name, load) in
+        [("Point selects against themselves", selects()), ("TPC-B against itself", transfers())]
+    {
+        report.compare(
+            (name, "tx/s", Between(0.97, 1.03)),
+            ROUNDS,
+            || load.run(&one, "main"),
+            || load.run(&other, "main"),
+        );
     }
 }
 
@@ -58,30 +68,49 @@ fn session_on_main(report: &mut Report) {
     begin_with_changes(&db, "open", true);
     for (name, load) in [("Point selects", selects()), ("TPC-B", transfers())] {
         let name = format!("{name} on main, against Postgres without ramal");
-        report.compare((&name, "tx/s", AtLeast(0.98)), ROUNDS, || load.run(&db, "main"), || load.run(&plain, "main"));
+        report.compare(
+            (&name, "tx/s", AtLeast(0.98)),
+            ROUNDS,
+            || load.run(&db, "main"),
+            || load.run(&plain, "main"),
+        );
     }
     check_transfers(&db, "main");
 }
 
 fn point_selects(report: &mut Report) {
     let (db, load) = (pgbench::database(&Server::shared()), selects());
-    for (name, branch, track_reads, target) in
-        [("Point selects", "plain", false, 0.9), ("Point selects, reads tracked", "tracking", true, 0.75)]
-    {
+    for (name, branch, track_reads, target) in [
+        ("Point selects", "plain", false, 0.9),
+        ("Point selects, reads tracked", "tracking", true, 0.75),
+    ] {
         begin_with_changes(&db, branch, track_reads);
-        report.compare((name, "tx/s", AtLeast(target)), ROUNDS, || load.run(&db, branch), || load.run(&db, "main"));
+        report.compare(
+            (name, "tx/s", AtLeast(target)),
+            ROUNDS,
+            || load.run(&db, branch),
+            || load.run(&db, "main"),
+        );
     }
     let mut main = db.session();
     main.run("UPDATE pgbench_accounts SET abalance = 1 WHERE aid <= 499");
     assert_eq!(main.number("SELECT count(*) FROM ramal_stale('plain')"), 0);
-    assert!(main.number("SELECT count(*) FROM ramal_stale('tracking')") > 50, "reads were not tracked");
+    assert!(
+        main.number("SELECT count(*) FROM ramal_stale('tracking')") > 50,
+        "reads were not tracked"
+    );
 }
 
 fn tpcb(report: &mut Report) {
     let [db, other] = [(); 2].map(|()| pgbench::database(&Server::shared()));
     db.session().run("SELECT ramal_begin('b')");
     let load = transfers();
-    report.compare(("TPC-B", "tx/s", AtLeast(0.6)), ROUNDS, || load.run(&db, "b"), || load.run(&other, "main"));
+    report.compare(
+        ("TPC-B", "tx/s", AtLeast(0.6)),
+        ROUNDS,
+        || load.run(&db, "b"),
+        || load.run(&other, "main"),
+    );
     check_transfers(&db, "b");
     check_transfers(&other, "main");
 }
@@ -97,11 +126,20 @@ fn partitions(report: &mut Report) {
     });
     let mut branch = db.session();
     branch.run("SELECT ramal_begin('b')");
-    for (name, rows, transactions) in
-        [("Insert of one row into 200 partitions", 1, 3000), ("Insert of 1,000 rows into 200 partitions", 1000, 15)]
-    {
-        let load = Load::script(&format!("INSERT INTO events (note) SELECT 'note' FROM generate_series(1, {rows})"), transactions);
-        report.compare((name, "us/tx", AtMost(2.0)), 5, || 1e6 / load.run(&db, "b"), || 1e6 / load.run(&other, "main"));
+    for (name, rows, transactions) in [
+        ("Insert of one row into 200 partitions", 1, 3000),
+        ("Insert of 1,000 rows into 200 partitions", 1000, 15),
+    ] {
+        let load = Load::script(
+            &format!("INSERT INTO events (note) SELECT 'note' FROM generate_series(1, {rows})"),
+            transactions,
+        );
+        report.compare(
+            (name, "us/tx", AtMost(2.0)),
+            5,
+            || 1e6 / load.run(&db, "b"),
+            || 1e6 / load.run(&other, "main"),
+        );
     }
     let count = "SELECT count(*) FROM events";
     assert_eq!(branch.number(count), other.session().number(count));
@@ -111,16 +149,26 @@ fn partitions(report: &mut Report) {
 fn many_branches(report: &mut Report) {
     const BRANCHES: u32 = 100_000;
     let [crowded, quiet] = [(); 2].map(|()| pgbench::database(&Server::shared()));
-    let script = |begin| format!("\\set aid random(1, 500000)\nBEGIN;\n{begin}\n{ONE_WRITE}\nCOMMIT;");
+    let script =
+        |begin| format!("\\set aid random(1, 500000)\nBEGIN;\n{begin}\n{ONE_WRITE}\nCOMMIT;");
     let each = BRANCHES / CLIENTS / 10;
-    let (branching, plain) = (Load::script(&script("SELECT ramal_begin();"), each), Load::script(&script(""), each));
+    let (branching, plain) =
+        (Load::script(&script("SELECT ramal_begin();"), each), Load::script(&script(""), each));
 
     let mut main = crowded.session();
     let size = "SELECT pg_database_size(current_database())";
     let before = main.number(size);
     let row = ("ramal_begin, one write and commit", "us/tx", AtMost(3.0));
-    report.compare(row, 9, || 1e6 / branching.run(&crowded, "main"), || 1e6 / plain.run(&quiet, "main"));
-    assert_eq!(main.number("SELECT count(*) FROM ramal.branches WHERE status = 'open' AND writes = 1"), i64::from(BRANCHES));
+    report.compare(
+        row,
+        9,
+        || 1e6 / branching.run(&crowded, "main"),
+        || 1e6 / plain.run(&quiet, "main"),
+    );
+    assert_eq!(
+        main.number("SELECT count(*) FROM ramal.branches WHERE status = 'open' AND writes = 1"),
+        i64::from(BRANCHES)
+    );
     let bytes = (main.number(size) - before) as f64 / f64::from(BRANCHES);
     report.absolute(("Each of 100,000 open one-row branches", "bytes", AtMost(1500.0)), bytes);
 
@@ -130,6 +178,11 @@ fn many_branches(report: &mut Report) {
     }
     for (name, load) in [("Point selects", selects()), ("TPC-B", transfers())] {
         let name = format!("{name} in a branch among those, against alone");
-        report.compare((&name, "tx/s", AtLeast(0.9)), 9, || load.run(&crowded, "b"), || load.run(&quiet, "b"));
+        report.compare(
+            (&name, "tx/s", AtLeast(0.9)),
+            9,
+            || load.run(&crowded, "b"),
+            || load.run(&quiet, "b"),
+        );
     }
 }

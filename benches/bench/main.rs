@@ -13,15 +13,13 @@ mod report;
 
 use report::{Case, Report};
 
-const GROUPS: &[&[Case]] = &[
-    branch_throughput::CASES,
-    branch_bulk::CASES,
-    branch_shapes::CASES,
-];
+const GROUPS: &[&[Case]] = &[branch_throughput::CASES, branch_bulk::CASES, branch_shapes::CASES];
 
 fn main() -> std::process::ExitCode {
-    let filters: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let chosen = |name: &str| filters.is_empty() || filters.iter().any(|filter| name.contains(filter));
+    let filters: Vec<String> =
+        std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let chosen =
+        |name: &str| filters.is_empty() || filters.iter().any(|filter| name.contains(filter));
     let cases = GROUPS.concat();
     let names: Vec<_> = cases.iter().map(|(name, _)| *name).collect();
     assert!(names.iter().any(|name| chosen(name)), "no such case; there are: {}", names.join(", "));

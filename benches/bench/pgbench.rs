@@ -34,10 +34,12 @@ impl Load {
     /// Transactions a second, in this branch or on `main`. Each must succeed.
     pub fn run(&self, database: &Database, branch: &str) -> f64 {
         let mut pgbench = database.command("pgbench");
-        let checkout = if branch == "main" { String::new() } else { format!("-c ramal.branch={branch}") };
+        let checkout =
+            if branch == "main" { String::new() } else { format!("-c ramal.branch={branch}") };
         pgbench.env("PGOPTIONS", format!("-c synchronous_commit=off {checkout}"));
         pgbench.args(["--no-vacuum", "--protocol=prepared", "--jobs=2", &self.script]);
-        pgbench.args([format!("--client={CLIENTS}"), format!("--transactions={}", self.transactions)]);
+        pgbench
+            .args([format!("--client={CLIENTS}"), format!("--transactions={}", self.transactions)]);
         let printed = output(&mut pgbench);
         let all = CLIENTS * self.transactions;
         assert!(printed.contains(&format!("actually processed: {all}/{all}")), "{printed}");

@@ -44,7 +44,11 @@ pub fn quantile(samples: impl IntoIterator<Item = f64>, fraction: f64) -> f64 {
 
 /// `(subject, reference)` for each round, after one that only warms. The two take turns at going
 /// first, so that a drift of the machine or the data falls on both.
-pub fn interleave<T>(rounds: usize, mut subject: impl FnMut() -> T, mut reference: impl FnMut() -> T) -> Vec<(T, T)> {
+pub fn interleave<T>(
+    rounds: usize,
+    mut subject: impl FnMut() -> T,
+    mut reference: impl FnMut() -> T,
+) -> Vec<(T, T)> {
     let round = |number: usize| {
         if number.is_multiple_of(2) {
             (subject(), reference())
@@ -63,7 +67,10 @@ impl Report {
         let version = Server::shared().session().value("SHOW server_version");
         let cores = std::thread::available_parallelism().unwrap();
         let load = std::fs::read_to_string("/proc/loadavg").unwrap();
-        println!("Postgres {version}, {cores} cores, load average {}", load.split(' ').next().unwrap());
+        println!(
+            "Postgres {version}, {cores} cores, load average {}",
+            load.split(' ').next().unwrap()
+        );
         println!("A ratio is the median over interleaved pairs; the spread is its quartiles.\n");
         print_line(["", "ramal", "reference", "unit", "ratio", "spread", "target", ""]);
         Self::default()
@@ -95,7 +102,9 @@ impl Report {
     pub fn ratio(&mut self, (name, unit, target): (&str, &str, Target), pairs: &[(f64, f64)]) {
         let measured = |figure: f64| figure.is_finite() && figure > 0.0;
         assert!(pairs.iter().all(|&(a, b)| measured(a) && measured(b)), "{name}: {pairs:?}");
-        let ratio = |fraction| quantile(pairs.iter().map(|(subject, reference)| subject / reference), fraction);
+        let ratio = |fraction| {
+            quantile(pairs.iter().map(|(subject, reference)| subject / reference), fraction)
+        };
         let verdict = self.judge(name, target, ratio(0.5));
         print_line([
             name,
@@ -141,7 +150,9 @@ impl Report {
 }
 
 fn print_line([name, subject, reference, unit, ratio, spread, target, verdict]: [&str; 8]) {
-    println!("  {name:<58}{subject:>9} {reference:>9} {unit:<7}{ratio:>6} {spread:>11} {target:>10} {verdict}");
+    println!(
+        "  {name:<58}{subject:>9} {reference:>9} {unit:<7}{ratio:>6} {spread:>11} {target:>10} {verdict}"
+    );
 }
 
 /// At least three significant digits.

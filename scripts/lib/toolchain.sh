@@ -50,14 +50,14 @@ prepare_build() {
 extension_version() { sed -nE "s/^default_version = '(.*)'/\1/p" ramal.control; }
 
 # build_extension release|test: sets LIBRARY. A test build has fault points.
+# --examples resolves features as `cargo test` and `cargo bench` do, so that they share dependencies.
 build_extension() {
     case $1 in
     release)
-        cargo build --release --lib "${RELEASE_FEATURES[@]}"
+        cargo build --release --lib --examples "${RELEASE_FEATURES[@]}"
         LIBRARY=$CARGO_TARGET_DIR/release/libramal.so
         ;;
     test)
-        # --examples resolves features as `cargo test` does, so that the two share their dependencies.
         cargo build --lib --examples "${TEST_FEATURES[@]}"
         LIBRARY=$CARGO_TARGET_DIR/debug/libramal.so
         ;;

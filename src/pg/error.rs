@@ -85,7 +85,8 @@ impl Error {
     }
 
     fn report(self, level: u32) {
-        let optional = |field: &Option<String>| field.as_deref().map_or(null_mut(), text::to_server);
+        let optional =
+            |field: &Option<String>| field.as_deref().map_or(null_mut(), text::to_server);
         let mut data = error_data(level, self.code.packed(), &self.message);
         data.detail = optional(&self.detail);
         data.hint = optional(&self.hint);
@@ -138,7 +139,8 @@ pub fn boundary<T>(body: impl FnOnce() -> T) -> T {
     // SAFETY: the callback is unlinked before its frame ends, here or by whoever catches a longjmp.
     unsafe {
         let previous = pg_sys::error_context_stack;
-        let mut callback = pg_sys::ErrorContextCallback { previous, callback: Some(keep_copy), arg: null_mut() };
+        let mut callback =
+            pg_sys::ErrorContextCallback { previous, callback: Some(keep_copy), arg: null_mut() };
         let frame = &raw mut callback;
         (*frame).arg = frame.cast();
         pg_sys::error_context_stack = frame;
@@ -169,14 +171,24 @@ fn describe(payload: Box<dyn Any + Send>, frame: usize) -> pg_sys::ErrorData {
         None => payload.downcast_ref(),
     };
     let Some(report) = report else {
-        let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref().copied());
-        return error_data(pg_sys::PGERROR, Code::INTERNAL.packed(), message.unwrap_or("ramal: panic"));
+        let message = payload
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(payload.downcast_ref().copied());
+        return error_data(
+            pg_sys::PGERROR,
+            Code::INTERNAL.packed(),
+            message.unwrap_or("ramal: panic"),
+        );
     };
-    let copy = COPIES.with_borrow(|copies| copies.iter().rfind(|(owner, _)| *owner == frame).map(|(_, copy)| *copy));
+    let copy = COPIES.with_borrow(|copies| {
+        copies.iter().rfind(|(owner, _)| *owner == frame).map(|(_, copy)| *copy)
+    });
     // SAFETY: a copy lives until the next error is built, by when Postgres has read it.
     let copy = copy.map(|copy| unsafe { *copy }).filter(|copy| {
         // SAFETY: as above. A rethrown error runs no callbacks, so the copy can be of another one.
-        !copy.message.is_null() && unsafe { CStr::from_ptr(copy.message) }.to_string_lossy() == report.message()
+        !copy.message.is_null()
+            && unsafe { CStr::from_ptr(copy.message) }.to_string_lossy() == report.message()
     });
     copy.unwrap_or_else(|| pg_sys::ErrorData {
         detail: report.detail().map_or(null_mut(), text::to_server),
@@ -195,7 +207,8 @@ pub struct Caught {
 impl Caught {
     /// A cancel, a timeout, a deadlock or a serialization failure: worth a retry, and no verdict on the data.
     pub fn is_passing(&self) -> bool {
-        matches!(&self.sqlstate[..2], "40" | "53" | "57" | "58") || self.sqlstate == Code::LOCK_NOT_AVAILABLE.0
+        matches!(&self.sqlstate[..2], "40" | "53" | "57" | "58")
+            || self.sqlstate == Code::LOCK_NOT_AVAILABLE.0
     }
 
     pub fn rethrow(self) -> ! {
@@ -214,10 +227,12 @@ pub fn subtransaction<T>(body: impl FnOnce() -> T) -> Result<T, Caught> {
         pg_sys::CurrentMemoryContext = context;
         let outcome = boundary(|| {
             let frame = pg_sys::error_context_stack as usize;
-            catch_unwind(AssertUnwindSafe(|| pg_guard_ffi_boundary(|| boundary(body)))).map_err(|payload| {
-                pg_sys::CurrentMemoryContext = context;
-                own(describe(payload, frame))
-            })
+            catch_unwind(AssertUnwindSafe(|| pg_guard_ffi_boundary(|| boundary(body)))).map_err(
+                |payload| {
+                    pg_sys::CurrentMemoryContext = context;
+                    own(describe(payload, frame))
+                },
+            )
         });
         match outcome {
             Ok(_) => pg_sys::ReleaseCurrentSubTransaction(),
@@ -237,8 +252,19 @@ unsafe fn own(mut data: pg_sys::ErrorData) -> *mut pg_sys::ErrorData {
     (data.detail_log, data.backtrace, data.internalquery) = (null_mut(), null_mut(), null_mut());
     (data.filename, data.funcname, data.internalpos) = (c"ramal".as_ptr(), std::ptr::null(), 0);
     (data.domain, data.context_domain) = (std::ptr::null(), std::ptr::null());
-    let names = [&mut data.schema_name, &mut data.table_name, &mut data.column_name, &mut data.constraint_name];
-    let texts = [&mut data.message, &mut data.detail, &mut data.hint, &mut data.context, &mut data.datatype_name];
+    let names = [
+        &mut data.schema_name,
+        &mut data.table_name,
+        &mut data.column_name,
+        &mut data.constraint_name,
+    ];
+    let texts = [
+        &mut data.message,
+        &mut data.detail,
+        &mut data.hint,
+        &mut data.context,
+        &mut data.datatype_name,
+    ];
     for field in names.into_iter().chain(texts).filter(|field| !field.is_null()) {
         // SAFETY: the caller's strings are still live.
         *field = unsafe { pg_sys::pstrdup(*field) };

@@ -20,12 +20,20 @@ pub fn point(name: &str) {
     }
 }
 
-static FAULTS: pgrx::GucSetting<Option<std::ffi::CString>> = pgrx::GucSetting::<Option<std::ffi::CString>>::new(None);
+static FAULTS: pgrx::GucSetting<Option<std::ffi::CString>> =
+    pgrx::GucSetting::<Option<std::ffi::CString>>::new(None);
 
 pub fn define_setting() {
     if cfg!(feature = "faults") {
         let (context, flags) = (pgrx::GucContext::Suset, pgrx::GucFlags::default());
-        pgrx::GucRegistry::define_string_guc(c"ramal.faults", c"Faults to inject.", c"", &FAULTS, context, flags);
+        pgrx::GucRegistry::define_string_guc(
+            c"ramal.faults",
+            c"Faults to inject.",
+            c"",
+            &FAULTS,
+            context,
+            flags,
+        );
     }
 }
 
@@ -49,7 +57,9 @@ fn act(name: &str, action: &str) {
             }
         }
         ("lock", key) => {
-            _ = super::spi::sql("SELECT pg_catalog.pg_advisory_xact_lock_shared($1::int8)").bind(key).run()
+            _ = super::spi::sql("SELECT pg_catalog.pg_advisory_xact_lock_shared($1::int8)")
+                .bind(key)
+                .run()
         }
         _ => super::Error::new(super::Code::INTERNAL, format!("injected error at {name}")).raise(),
     }

@@ -44,9 +44,12 @@ impl Call {
         value.unwrap_or_else(|| {
             // SAFETY: the running function exists.
             let function = unsafe { text::from_server(pg_sys::get_func_name(self.function())) };
-            Error::new(Code::BAD_ARGUMENT, format!("bad_argument: argument {} of {function} is NULL", index + 1))
-                .hint("Pass a value, or leave an optional argument out.")
-                .raise()
+            Error::new(
+                Code::BAD_ARGUMENT,
+                format!("bad_argument: argument {} of {function} is NULL", index + 1),
+            )
+            .hint("Pass a value, or leave an optional argument out.")
+            .raise()
         })
     }
 
@@ -68,7 +71,12 @@ impl Call {
             fill(&mut |values| {
                 assert_eq!(values.len(), (*set.setDesc).natts as usize);
                 let (mut datums, mut nulls) = split(values);
-                pg_sys::tuplestore_putvalues(set.setResult, set.setDesc, datums.as_mut_ptr(), nulls.as_mut_ptr());
+                pg_sys::tuplestore_putvalues(
+                    set.setResult,
+                    set.setDesc,
+                    datums.as_mut_ptr(),
+                    nulls.as_mut_ptr(),
+                );
             });
         }
         None
@@ -82,7 +90,11 @@ impl Call {
         unsafe {
             pg_sys::get_call_result_type(self.0, std::ptr::null_mut(), &mut shape);
             assert_eq!(values.len(), (*shape).natts as usize);
-            let tuple = pg_sys::heap_form_tuple(pg_sys::BlessTupleDesc(shape), datums.as_mut_ptr(), nulls.as_mut_ptr());
+            let tuple = pg_sys::heap_form_tuple(
+                pg_sys::BlessTupleDesc(shape),
+                datums.as_mut_ptr(),
+                nulls.as_mut_ptr(),
+            );
             Some(pg_sys::HeapTupleHeaderGetDatum((*tuple).t_data))
         }
     }

@@ -50,8 +50,9 @@ pub fn as_role<T>(role: Oid, body: impl FnOnce() -> T) -> T {
 /// Runs code that `role` controls, such as an index expression, so that it leaves nothing in the session.
 /// Row-level security does not apply to the role's own tables.
 pub fn sandboxed<T>(role: Oid, body: impl FnOnce() -> T) -> T {
-    let flags =
-        pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION | pg_sys::SECURITY_NOFORCE_RLS;
+    let flags = pg_sys::SECURITY_LOCAL_USERID_CHANGE
+        | pg_sys::SECURITY_RESTRICTED_OPERATION
+        | pg_sys::SECURITY_NOFORCE_RLS;
     switch(role, flags, || settings::scoped(body))
 }
 

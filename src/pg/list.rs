@@ -2,14 +2,21 @@
 
 use pgrx::pg_sys::{self, Bitmapset, List, ListCell, Oid};
 
-unsafe fn cells(list: *const List) -> impl DoubleEndedIterator<Item = ListCell> + ExactSizeIterator {
+unsafe fn cells(
+    list: *const List,
+) -> impl DoubleEndedIterator<Item = ListCell> + ExactSizeIterator {
     // SAFETY: the caller's list is NIL or live. Each step reads `elements` anew, as appending moves it.
-    unsafe { (0..list.as_ref().map_or(0, |list| list.length as usize)).map(move |i| *(*list).elements.add(i)) }
+    unsafe {
+        (0..list.as_ref().map_or(0, |list| list.length as usize))
+            .map(move |i| *(*list).elements.add(i))
+    }
 }
 
 /// # Safety
 /// `list` is NIL or a live list of pointers to `T`.
-pub unsafe fn pointers<T>(list: *const List) -> impl DoubleEndedIterator<Item = *mut T> + ExactSizeIterator {
+pub unsafe fn pointers<T>(
+    list: *const List,
+) -> impl DoubleEndedIterator<Item = *mut T> + ExactSizeIterator {
     // SAFETY: the caller's promise.
     unsafe { cells(list).map(|cell| cell.ptr_value.cast()) }
 }
@@ -39,7 +46,9 @@ pub unsafe fn nth<T>(list: *const List, position: usize) -> *mut T {
 
 pub fn of<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
     // SAFETY: appends to a list of its own.
-    items.into_iter().fold(std::ptr::null_mut(), |list, item| unsafe { pg_sys::lappend(list, item.cast()) })
+    items
+        .into_iter()
+        .fold(std::ptr::null_mut(), |list, item| unsafe { pg_sys::lappend(list, item.cast()) })
 }
 
 /// The attribute numbers in a set of columns, such as `updatedCols`.
@@ -48,6 +57,9 @@ pub fn of<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
 /// `set` is null or live.
 pub unsafe fn attribute_numbers(set: *const Bitmapset) -> impl Iterator<Item = i16> {
     // SAFETY: the caller's promise.
-    let next = move |&member: &i32| Some(unsafe { pg_sys::bms_next_member(set, member) }).filter(|&next| next >= 0);
-    std::iter::successors(next(&-1), next).map(|member| (member + pg_sys::FirstLowInvalidHeapAttributeNumber) as i16)
+    let next = move |&member: &i32| {
+        Some(unsafe { pg_sys::bms_next_member(set, member) }).filter(|&next| next >= 0)
+    };
+    std::iter::successors(next(&-1), next)
+        .map(|member| (member + pg_sys::FirstLowInvalidHeapAttributeNumber) as i16)
 }

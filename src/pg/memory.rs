@@ -41,7 +41,13 @@ impl Scratch {
     pub fn new() -> Self {
         // SAFETY: the name is static, and the sizes are Postgres's defaults.
         Self(unsafe {
-            pg_sys::AllocSetContextCreateInternal(pg_sys::CurrentMemoryContext, c"ramal".as_ptr(), 0, 8 << 10, 8 << 20)
+            pg_sys::AllocSetContextCreateInternal(
+                pg_sys::CurrentMemoryContext,
+                c"ramal".as_ptr(),
+                0,
+                8 << 10,
+                8 << 20,
+            )
         })
     }
 

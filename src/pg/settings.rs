@@ -21,7 +21,18 @@ pub fn set(name: &str, value: &str) {
 pub(super) fn assign(name: &str, value: &str, context: GucContext::Type, action: GucAction::Type) {
     let (name, value) = (text::to_server(name), text::to_server(value));
     // SAFETY: both are C strings, which Postgres copies.
-    unsafe { pg_sys::set_config_option(name, value, context, GucSource::PGC_S_SESSION, action, true, 0, false) };
+    unsafe {
+        pg_sys::set_config_option(
+            name,
+            value,
+            context,
+            GucSource::PGC_S_SESSION,
+            action,
+            true,
+            0,
+            false,
+        )
+    };
 }
 
 pub fn get(name: &str) -> Option<String> {

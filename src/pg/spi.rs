@@ -70,15 +70,20 @@ impl Query<'_> {
     }
 
     fn execute_as_is(mut self, visit: &mut dyn FnMut(&Row)) -> u64 {
-        let mut datums: Vec<Datum> = self.values.iter().map(|value| value.unwrap_or(Datum::null())).collect();
-        let nulls: Vec<c_char> =
-            self.values.iter().map(|value| if value.is_some() { b' ' } else { b'n' } as _).collect();
+        let mut datums: Vec<Datum> =
+            self.values.iter().map(|value| value.unwrap_or(Datum::null())).collect();
+        let nulls: Vec<c_char> = self
+            .values
+            .iter()
+            .map(|value| if value.is_some() { b' ' } else { b'n' } as _)
+            .collect();
         // SAFETY: the SPI protocol; the rows are read before the connection ends, and an abort ends it too.
         unsafe {
             let caller = pg_sys::CurrentMemoryContext;
             pg_sys::SPI_connect();
             let plan = self.plan();
-            let snapshot = if self.catalog.is_some() { pg_sys::GetLatestSnapshot() } else { null_mut() };
+            let snapshot =
+                if self.catalog.is_some() { pg_sys::GetLatestSnapshot() } else { null_mut() };
             let status = pg_sys::SPI_execute_snapshot(
                 plan,
                 datums.as_mut_ptr(),
@@ -92,7 +97,8 @@ impl Query<'_> {
             assert!(status >= 0, "SPI failed with {status}");
             let (processed, table) = (pg_sys::SPI_processed, pg_sys::SPI_tuptable);
             if let Some(table) = table.as_ref() {
-                let rows = (0..table.numvals as usize).map(|i| Row { tuple: *table.vals.add(i), shape: table.tupdesc });
+                let rows = (0..table.numvals as usize)
+                    .map(|i| Row { tuple: *table.vals.add(i), shape: table.tupdesc });
                 memory::within(caller, || rows.for_each(|row| visit(&row)));
             }
             pg_sys::SPI_finish();
@@ -101,12 +107,18 @@ impl Query<'_> {
     }
 
     unsafe fn plan(&mut self) -> pg_sys::SPIPlanPtr {
-        if let Some(plan) = self.catalog.and_then(|sql| PLANS.with_borrow(|plans| plans.get(sql).copied())) {
+        if let Some(plan) =
+            self.catalog.and_then(|sql| PLANS.with_borrow(|plans| plans.get(sql).copied()))
+        {
             return plan;
         }
         // SAFETY: the caller is connected to SPI.
         let plan = unsafe {
-            pg_sys::SPI_prepare(text::to_server(self.sql), self.types.len() as c_int, self.types.as_mut_ptr())
+            pg_sys::SPI_prepare(
+                text::to_server(self.sql),
+                self.types.len() as c_int,
+                self.types.as_mut_ptr(),
+            )
         };
         if let Some(sql) = self.catalog {
             // SAFETY: the plan was just made.
@@ -129,7 +141,8 @@ impl Row {
         let mut null = false;
         // SAFETY: the tuple is live while the row is borrowed; the query's author matches the types.
         unsafe {
-            let datum = pg_sys::SPI_getbinval(self.tuple, self.shape, index as c_int + 1, &mut null);
+            let datum =
+                pg_sys::SPI_getbinval(self.tuple, self.shape, index as c_int + 1, &mut null);
             T::from_sql((!null).then_some(datum)).expect("a column that is not NULL")
         }
     }

@@ -8,7 +8,11 @@ pub fn to_server(text: &str) -> *mut c_char {
     // SAFETY: both calls are given the length, and return a terminated string.
     unsafe {
         let copy = pg_sys::pnstrdup(text.as_ptr().cast(), text.len());
-        if text.is_ascii() { copy } else { pg_sys::pg_any_to_server(copy, text.len() as c_int, PG_UTF8 as c_int) }
+        if text.is_ascii() {
+            copy
+        } else {
+            pg_sys::pg_any_to_server(copy, text.len() as c_int, PG_UTF8 as c_int)
+        }
     }
 }
 
@@ -23,11 +27,13 @@ pub unsafe fn from_server(text: *const c_char) -> String {
 pub fn decode(bytes: &[u8]) -> String {
     // SAFETY: the conversion is given the length, and returns its input or a terminated string.
     unsafe {
-        let as_is = [PG_UTF8, pg_sys::pg_enc::PG_SQL_ASCII].contains(&(pg_sys::GetDatabaseEncoding() as u32));
+        let as_is = [PG_UTF8, pg_sys::pg_enc::PG_SQL_ASCII]
+            .contains(&(pg_sys::GetDatabaseEncoding() as u32));
         if as_is || bytes.is_ascii() {
             return String::from_utf8_lossy(bytes).into_owned();
         }
-        let converted = pg_sys::pg_server_to_any(bytes.as_ptr().cast(), bytes.len() as c_int, PG_UTF8 as c_int);
+        let converted =
+            pg_sys::pg_server_to_any(bytes.as_ptr().cast(), bytes.len() as c_int, PG_UTF8 as c_int);
         CStr::from_ptr(converted).to_string_lossy().into_owned()
     }
 }

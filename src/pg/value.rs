@@ -120,7 +120,12 @@ impl ToSql for Jsonb {
     fn to_sql(&self) -> Value {
         // SAFETY: an input function takes a C string.
         Some(unsafe {
-            pg_sys::OidInputFunctionCall(pg_sys::F_JSONB_IN.into(), text::to_server(&self.0), Oid::INVALID, -1)
+            pg_sys::OidInputFunctionCall(
+                pg_sys::F_JSONB_IN.into(),
+                text::to_server(&self.0),
+                Oid::INVALID,
+                -1,
+            )
         })
     }
 }
@@ -128,7 +133,9 @@ impl ToSql for Jsonb {
 impl FromSql for Jsonb {
     unsafe fn from_datum(datum: Datum) -> Self {
         // SAFETY: the caller's promise.
-        Self(unsafe { text::from_server(pg_sys::OidOutputFunctionCall(pg_sys::F_JSONB_OUT.into(), datum)) })
+        Self(unsafe {
+            text::from_server(pg_sys::OidOutputFunctionCall(pg_sys::F_JSONB_OUT.into(), datum))
+        })
     }
 }
 
@@ -205,7 +212,9 @@ impl<T: FromSql> FromSql for Vec<T> {
                 &mut nulls,
                 &mut count,
             );
-            (0..count as usize).filter_map(|i| T::from_sql((!*nulls.add(i)).then(|| *items.add(i)))).collect()
+            (0..count as usize)
+                .filter_map(|i| T::from_sql((!*nulls.add(i)).then(|| *items.add(i))))
+                .collect()
         }
     }
 }

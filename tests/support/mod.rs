@@ -18,7 +18,9 @@ mod wait;
 pub use arcadedb::{ArcadeDb, ArcadeEndpoint};
 pub use cluster::Cluster;
 pub use database::{Database, Role};
-pub use process::{output, peak_memory_during, private_memory, sandbox, scratch_directory, signal, skip};
+pub use process::{
+    output, peak_memory_during, private_memory, sandbox, scratch_directory, signal, skip,
+};
 pub use random::{Rng, for_each_seed, soaking};
 pub use server::Server;
 pub use session::{Background, Outcome, Session, SqlError};

@@ -86,7 +86,7 @@ pub fn alive(pid: i32) -> bool {
 /// Says that the running test is skipped, past the capture of its output.
 pub fn skip(why: &str) {
     let thread = std::thread::current();
-    writeln!(std::io::stderr(), "SKIPPED {}: {why}", thread.name().unwrap_or("test")).unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", thread.name().unwrap_or("test"));
 }
 
 /// The resident memory that a process does not share, in megabytes.
