@@ -1,25 +1,19 @@
 # Every target takes PG_CONFIG=/path/to/pg_config. The work is done in scripts/.
-export PG_CONFIG
+export PG_CONFIG DESTDIR
 
-.PHONY: build up down env test lint bench
+.PHONY: build demo up down env clean lint test soak bench install package
 
 build:
-	@scripts/build.sh release
+	@scripts/build.sh
 
-up:
-	@scripts/sandbox.sh up
+demo install package lint:
+	@scripts/$@.sh
 
-down:
-	@scripts/sandbox.sh down
-
-env:
-	@scripts/sandbox.sh env
+up down env clean:
+	@scripts/sandbox.sh $@
 
 test: lint
 	@scripts/test.sh --then-stop
 
-lint:
-	@scripts/lint.sh
-
-bench:
-	@scripts/bench.sh $(ONLY)
+soak bench:
+	@scripts/$@.sh $(ONLY)

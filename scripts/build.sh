@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Builds the extension: build.sh release|test
+# Builds a release of the extension.
 source "$(dirname "$0")/lib/common.sh"
 source scripts/lib/toolchain.sh
 
 prepare_build
-build_extension "$1"
+build_extension release

@@ -33,7 +33,7 @@ create() {
         chown -R postgres: "$directory"
     fi
     as_owner "$PG_BIN/initdb" --pgdata "$data" --username postgres --pwfile "$directory/password" \
-        --auth scram-sha-256 --encoding UTF8 --locale C.UTF-8 --no-sync >/dev/null
+        --auth scram-sha-256 --encoding UTF8 --locale C.UTF-8 --data-checksums --no-sync >/dev/null
     {
         cat <<-END
 			listen_addresses = '127.0.0.1'

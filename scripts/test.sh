@@ -7,6 +7,7 @@
 #   test.sh --reload                              builds and restarts only, and keeps the data
 #   test.sh --run COMMAND...                      runs a client in the sandbox as it is: test.sh --run psql
 #   test.sh --log                                 prints the server's log
+#   test.sh --programs                            prints where the sandbox's Postgres programs are
 source "$(dirname "$0")/lib/common.sh"
 source scripts/lib/toolchain.sh
 source scripts/lib/sandbox.sh
@@ -26,6 +27,7 @@ case ${1:-} in
     exec "${@:2}"
     ;;
 --log) exec cat "$SANDBOX/postgres/log" ;;
+--programs) exec echo "$PG_BIN" ;;
 --reload)
     start
     exit
@@ -36,7 +38,7 @@ case ${1:-} in
     ;;
 esac
 
-need_packages pgbouncer
+need_packages pgbouncer python3-sqlalchemy python3-psycopg2
 stop_servers_under "$SANDBOX/private"
 scripts/postgres.sh stop "$SANDBOX/postgres"
 rm -rf "$SANDBOX/postgres" "$SANDBOX/private"

@@ -18,9 +18,17 @@ copy_postgres() {
         part=$("$PG_CONFIG" "--$part")
         mkdir -p "$SANDBOX/install$part"
         cp -a --update --no-preserve=ownership --remove-destination "$part/." "$SANDBOX/install$part"
+        repoint_conda_path "$part"
     done
     # With the sandbox on PATH, builds must still find the real installation.
     rm -f "$PG_BIN/pg_config"
+}
+
+# conda writes its prefix into a padded slot of the program, which defeats that search.
+# The padding leaves room to put the sandbox in front. Other builds have no such slot.
+repoint_conda_path() {
+    OLD=$1 FRONT=$SANDBOX/install perl -0777 -pi -e \
+        'my $room = "\0" x length $ENV{FRONT}; s/\0\Q$ENV{OLD}\E\0$room/\0$ENV{FRONT}$ENV{OLD}\0/g' "$PG_BIN/postgres"
 }
 
 # start_sandbox [SETTING...]: installs what build_extension made and starts Postgres afresh.

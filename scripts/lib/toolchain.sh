@@ -64,13 +64,21 @@ build_extension() {
     esac
 }
 
-# install_extension PREFIX: copies what build_extension made to Postgres's directories under PREFIX.
+# Prints the script of CREATE EXTENSION.
+extension_script() {
+    local LC_ALL=C
+    cat sql/[0-9]*.sql
+}
+
+# copy_extension LIBRARY_DIRECTORY EXTENSION_DIRECTORY: puts there what build_extension made.
+# `install` replaces a file without writing into it, which would crash a server that has it loaded.
+copy_extension() {
+    install -D -m 755 "$LIBRARY" "$1/ramal.so"
+    install -D -m 644 -t "$2" ramal.control sql/upgrade/*.sql
+    install -m 644 <(extension_script) "$2/ramal--$(extension_version).sql"
+}
+
+# install_extension PREFIX: the same, to Postgres's own directories under PREFIX.
 install_extension() {
-    local extension file LC_ALL=C
-    extension=$1$("$PG_CONFIG" --sharedir)/extension
-    install -D -m 755 "$LIBRARY" "$1$("$PG_CONFIG" --pkglibdir)/ramal.so"
-    for file in ramal.control sql/upgrade/*.sql; do
-        install -D -m 644 -t "$extension" "$file"
-    done
-    cat sql/[0-9]*.sql | install -m 644 /dev/stdin "$extension/ramal--$(extension_version).sql"
+    copy_extension "$1$("$PG_CONFIG" --pkglibdir)" "$1$("$PG_CONFIG" --sharedir)/extension"
 }

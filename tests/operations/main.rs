@@ -3,4 +3,13 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod backups;
+mod cancel;
+//mod chinook;
 mod harness;
+mod manual;
+//mod orm;
+mod pgbench;
+mod pooler;
+mod shop;
+//mod upgrades;

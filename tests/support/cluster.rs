@@ -2,15 +2,16 @@
 
 use std::io::Write;
 use std::ops::Deref;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::process::{alive, private_path, read, script};
+use super::process::{alive, private_path, read, script, variable};
 use super::{ArcadeEndpoint, Server, eventually, output, signal};
 
 /// Stopped when dropped. Its files are kept if the test failed.
 pub struct Cluster {
     server: Server,
+    programs: PathBuf,
 }
 
 impl Cluster {
@@ -23,9 +24,14 @@ impl Cluster {
     }
 
     pub fn stopped(settings: &[&str]) -> Self {
+        Self::stopped_of(variable("PG_BIN").as_ref(), settings)
+    }
+
+    /// The same with the programs of another Postgres.
+    pub fn stopped_of(programs: &Path, settings: &[&str]) -> Self {
         let directory = private_path("postgres");
-        output(script("postgres.sh").arg("create").arg(&directory));
-        let cluster = Self { server: Server::at(&directory) };
+        output(script("postgres.sh").env("PG_BIN", programs).arg("create").arg(&directory));
+        let cluster = Self { server: Server::at(&directory), programs: programs.into() };
         let arcadedb = ArcadeEndpoint::shared().settings();
         cluster.configure(&["fsync = off", &arcadedb]);
         cluster.configure(settings);
@@ -91,7 +97,6 @@ impl Cluster {
     pub fn base_backup(&self, arguments: &[&str]) -> Self {
         let mut copy = Self::stopped(&[]);
         std::fs::remove_dir_all(copy.data_directory()).unwrap();
-        std::fs::write(copy.directory.join("password"), &self.password).unwrap();
         copy.server.password.clone_from(&self.password);
         let mut backup = copy.as_owner("pg_basebackup");
         backup.env("PGPORT", self.port.to_string()).env("PGPASSWORD", &self.password);
@@ -99,6 +104,14 @@ impl Cluster {
         output(backup.arg("--pgdata").arg(copy.data_directory()));
         copy.configure(&[&format!("port = {}", copy.port)]);
         copy
+    }
+
+    /// Gives the superuser of this stopped cluster the password that it has in another.
+    pub fn take_password_of(&mut self, other: &Server) {
+        self.start();
+        self.session().run(&format!("ALTER ROLE postgres PASSWORD '{}'", other.password));
+        self.server.password.clone_from(&other.password);
+        self.stop();
     }
 
     /// A running hot standby of this cluster.
@@ -129,12 +142,17 @@ impl Cluster {
 
     #[track_caller]
     fn pg_ctl(&self, arguments: &[&str]) {
-        output(self.as_owner("pg_ctl").args(arguments).arg("--pgdata").arg(self.data_directory()));
+        output(
+            self.as_owner(self.programs.join("pg_ctl"))
+                .args(arguments)
+                .arg("--pgdata")
+                .arg(self.data_directory()),
+        );
     }
 
     fn script(&self, action: &str) -> Command {
         let mut command = script("postgres.sh");
-        command.arg(action).arg(&self.directory);
+        command.env("PG_BIN", &self.programs).arg(action).arg(&self.directory);
         command
     }
 }

@@ -211,9 +211,11 @@ impl From<Vec<SimpleQueryMessage>> for Outcome {
         for message in messages {
             match message {
                 SimpleQueryMessage::Row(row) => {
-                    outcome
-                        .rows
-                        .push((0..row.len()).map(|i| row.get(i).map(String::from)).collect());
+                    outcome.rows.push(
+                        (0..row.len())
+                            .map(|i| row.try_get(i).unwrap_or(Some("not UTF-8")).map(String::from))
+                            .collect(),
+                    );
                 }
                 SimpleQueryMessage::CommandComplete(count) => outcome.count = count,
                 _ => {}
