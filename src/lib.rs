@@ -7,6 +7,8 @@
 //! - `arcadedb`: the HTTP client, in plain Rust.
 //! - `pg`: safe wrappers over Postgres.
 
+mod api;
+mod branch;
 mod pg;
 
 use pg::{Code, Error};
@@ -25,5 +27,6 @@ extern "C-unwind" fn _PG_init() {
             .raise();
         }
         pg::faults::define_setting();
+        branch::init();
     });
 }

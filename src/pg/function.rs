@@ -58,6 +58,12 @@ impl Call {
         unsafe { (*(*self.0).flinfo).fn_oid }
     }
 
+    /// For a function with the arguments of `pg_notify`.
+    pub fn forward_to_pg_notify(&self) {
+        // SAFETY: the function's declaration gives the arguments.
+        unsafe { pg_sys::pg_notify(self.0) };
+    }
+
     pub fn raw(&self) -> pg_sys::FunctionCallInfo {
         self.0
     }

@@ -7,7 +7,7 @@ use pgrx::pg_sys::{self, MemoryContext};
 pub fn within<T>(context: MemoryContext, body: impl FnOnce() -> T) -> T {
     // SAFETY: only swaps a pointer that belongs to the backend's one thread.
     unsafe {
-        let outer = std::mem::replace(&mut *&raw mut pg_sys::CurrentMemoryContext, context);
+        let outer = (&raw mut pg_sys::CurrentMemoryContext).replace(context);
         let result = body();
         pg_sys::CurrentMemoryContext = outer;
         result
@@ -76,4 +76,26 @@ impl Drop for Scratch {
             unsafe { pg_sys::MemoryContextDelete(self.0) }
         }
     }
+}
+
+/// Moves a value into the current memory context, to be dropped when that is reset, as by an abort.
+pub fn owned<T>(value: T) -> *mut T {
+    unsafe extern "C-unwind" fn release<T>(value: *mut std::ffi::c_void) {
+        // SAFETY: registered below for this value, and called once.
+        unsafe { value.cast::<T>().drop_in_place() }
+    }
+    let value = boxed(value);
+    let callback = boxed(pg_sys::MemoryContextCallback {
+        func: Some(release::<T>),
+        arg: value.cast(),
+        next: std::ptr::null_mut(),
+    });
+    // SAFETY: the callback lives in the context that calls it.
+    unsafe { pg_sys::MemoryContextRegisterResetCallback(pg_sys::CurrentMemoryContext, callback) };
+    value
+}
+
+/// A child of the current memory context, which goes when that does.
+pub fn child() -> MemoryContext {
+    std::mem::ManuallyDrop::new(Scratch::new()).0
 }

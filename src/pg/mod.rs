@@ -1,15 +1,30 @@
 //! Safe wrappers over `pg_sys`, and every difference between major versions.
 
+pub mod backend;
+pub mod catalog;
+pub mod column;
 pub mod compat;
+pub mod constraints;
+pub mod ddl;
 pub mod error;
 pub mod faults;
+pub mod feed;
 pub mod function;
+pub mod heap;
+pub mod helper;
 pub mod identity;
+pub mod indexing;
 pub mod list;
+pub mod lock;
 pub mod memory;
+pub mod policy;
+mod query;
+pub mod relation;
 pub mod settings;
 pub mod spi;
 pub mod text;
+pub mod tuple;
+pub mod utility;
 pub mod value;
 
 pub use error::{Code, Error, boundary, subtransaction};

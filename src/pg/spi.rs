@@ -3,7 +3,7 @@
 use super::value::{FromSql, ToSql, Value};
 use super::{Datum, Oid, identity, memory, text};
 use pgrx::pg_sys;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ffi::{c_char, c_int};
 use std::ptr::null_mut;
@@ -16,22 +16,61 @@ pub struct Query<'a> {
     sql: &'a str,
     /// Set for a query on ramal's own tables, whose plan is kept.
     catalog: Option<&'static str>,
+    sees_latest: bool,
+    kept: Option<&'a KeptPlan>,
     types: Vec<Oid>,
     values: Vec<Value>,
 }
 
 /// SQL that runs as the current user, under the transaction's snapshot.
 pub fn sql(sql: &str) -> Query<'_> {
-    Query { sql, catalog: None, types: Vec::new(), values: Vec::new() }
+    Query {
+        sql,
+        catalog: None,
+        sees_latest: false,
+        kept: None,
+        types: Vec::new(),
+        values: Vec::new(),
+    }
 }
 
 /// SQL on ramal's tables or the system catalogs. It runs with [`identity::as_owner`], keeps its plan, and
 /// sees all that is committed, at any isolation level.
 pub fn catalog(text: &'static str) -> Query<'static> {
-    Query { catalog: Some(text), ..sql(text) }
+    Query { catalog: Some(text), sees_latest: true, ..sql(text) }
 }
 
-impl Query<'_> {
+/// Holds the plan of a query that runs many times.
+#[derive(Default)]
+pub struct KeptPlan(Cell<pg_sys::SPIPlanPtr>);
+
+impl Drop for KeptPlan {
+    fn drop(&mut self) {
+        if !self.0.get().is_null() {
+            // SAFETY: it was kept by `Query::plan`, and no query is using it.
+            unsafe { pg_sys::SPI_freeplan(self.0.get()) };
+        }
+    }
+}
+
+thread_local! {
+    static IN_CATALOG_QUERY: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn is_running_catalog_query() -> bool {
+    IN_CATALOG_QUERY.get()
+}
+
+impl<'a> Query<'a> {
+    /// Sees all that is committed, at any isolation level.
+    pub fn latest(self) -> Self {
+        Self { sees_latest: true, ..self }
+    }
+
+    pub fn keeping(self, plan: &'a KeptPlan) -> Self {
+        Self { kept: Some(plan), ..self }
+    }
+
     pub fn bind<T: ToSql>(self, value: T) -> Self {
         self.bind_as(T::TYPE, value.to_sql())
     }
@@ -64,7 +103,12 @@ impl Query<'_> {
 
     fn execute(self, visit: &mut dyn FnMut(&Row)) -> u64 {
         match self.catalog {
-            Some(_) => identity::as_owner(|| self.execute_as_is(visit)),
+            Some(_) => {
+                let _restore = scopeguard::guard(IN_CATALOG_QUERY.replace(true), |was| {
+                    IN_CATALOG_QUERY.set(was)
+                });
+                identity::as_owner(|| self.execute_as_is(visit))
+            }
             None => self.execute_as_is(visit),
         }
     }
@@ -82,8 +126,7 @@ impl Query<'_> {
             let caller = pg_sys::CurrentMemoryContext;
             pg_sys::SPI_connect();
             let plan = self.plan();
-            let snapshot =
-                if self.catalog.is_some() { pg_sys::GetLatestSnapshot() } else { null_mut() };
+            let snapshot = if self.sees_latest { pg_sys::GetLatestSnapshot() } else { null_mut() };
             let status = pg_sys::SPI_execute_snapshot(
                 plan,
                 datums.as_mut_ptr(),
@@ -112,6 +155,9 @@ impl Query<'_> {
         {
             return plan;
         }
+        if let Some(plan) = self.kept.map(|kept| kept.0.get()).filter(|plan| !plan.is_null()) {
+            return plan;
+        }
         // SAFETY: the caller is connected to SPI.
         let plan = unsafe {
             pg_sys::SPI_prepare(
@@ -120,9 +166,12 @@ impl Query<'_> {
                 self.types.as_mut_ptr(),
             )
         };
-        if let Some(sql) = self.catalog {
+        if self.catalog.is_some() || self.kept.is_some() {
             // SAFETY: the plan was just made.
             unsafe { pg_sys::SPI_keepplan(plan) };
+        }
+        self.kept.inspect(|kept| kept.0.set(plan));
+        if let Some(sql) = self.catalog {
             PLANS.with_borrow_mut(|plans| plans.insert(sql, plan));
         }
         plan

@@ -46,3 +46,16 @@ pub fn name(name: &pg_sys::NameData) -> String {
 pub fn quote_identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
+
+/// One line that any database can hold and no terminal will act on.
+pub fn printable(line: &str) -> String {
+    let is_disguise =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let line: String = line
+        .chars()
+        .flat_map(|c| if is_disguise(c) { c.escape_default().collect() } else { vec![c] })
+        .collect();
+    // SAFETY: reads the backend's state.
+    let is_unicode = unsafe { pg_sys::GetDatabaseEncoding() } == PG_UTF8 as c_int;
+    if is_unicode { line } else { line.replace('→', "->").replace('…', "...") }
+}

@@ -73,6 +73,17 @@ impl FromSql for Timestamp {
     }
 }
 
+/// A relation as an element of a `regclass[]`, which a dump writes by name.
+#[derive(Clone, Copy)]
+pub struct Regclass(pub Oid);
+
+impl ToSql for Regclass {
+    const TYPE: Oid = pg_sys::REGCLASSOID;
+    fn to_sql(&self) -> Value {
+        self.0.to_sql()
+    }
+}
+
 /// Any type, left as it is.
 impl FromSql for Datum {
     unsafe fn from_datum(datum: Datum) -> Self {
@@ -188,6 +199,7 @@ macro_rules! arrays {
 
 arrays! {
     String = TEXTARRAYOID, -1, b'i';
+    Regclass = REGCLASSARRAYOID, 4, b'i';
     Oid = OIDARRAYOID, 4, b'i';
     i64 = INT8ARRAYOID, 8, b'd';
 }

@@ -1,0 +1,3 @@
+//! The SQL functions: each reads its arguments and makes one call down. `sql/` declares them.
+
+mod branch;

@@ -1,0 +1,115 @@
+//! Who is using a branch, and who holds it still.
+//!
+//! Two advisory locks stand for each branch. Every transaction in it shares the *use* lock, and never waits for
+//! it. A claimant takes the *claim* lock, or fails at once, and then waits for the use lock. Nothing is stored, so
+//! an error, a rollback or the death of a session ends a claim with no one to clean up.
+
+use super::errors::{not_found, not_open};
+use super::record::{Branch, BranchId, FINISHED_HINT};
+use super::settings;
+use crate::pg::backend::{self, Local};
+use crate::pg::faults;
+use crate::pg::lock::{Advisory, Mode, Until};
+use crate::pg::relation::for_transaction;
+use std::cell::RefCell;
+use std::rc::Rc;
+
+/// The view `ramal.branches` looks for this number in `pg_locks`.
+const CLAIM_LOCK: u16 = 29001;
+const USE_LOCK: u16 = 29002;
+pub const STORAGE_LOCK: u16 = 29003;
+pub const ANCHOR_LOCK: u16 = 29004;
+
+/// The branches that `ramal_claim` has claimed. `DISCARD ALL` releases their locks behind this list's back.
+static CLAIMED: Local<RefCell<Vec<BranchId>>> = Local::new(Vec::new());
+
+fn locks(branch: &Branch) -> [Advisory; 2] {
+    [CLAIM_LOCK, USE_LOCK].map(|class| Advisory::new(class, branch.id.0))
+}
+
+fn refuse(branch: &Branch) -> ! {
+    let hint = "Another session has claimed it. It is open again if that merge fails or the claim is released.";
+    not_open(&branch.name, "is being merged", hint).raise()
+}
+
+/// The branch as it is now that a lock on it is held.
+fn current(branch: &Branch) -> Rc<Branch> {
+    backend::accept_changes();
+    let newest = Branch::named(&branch.name).unwrap_or_else(|| not_found(&branch.name).raise());
+    if newest.id != branch.id {
+        not_open(&branch.name, "has finished", FINISHED_HINT).raise();
+    }
+    newest
+}
+
+/// Keeps claimants waiting until this transaction ends.
+pub fn share(branch: &Branch) -> Rc<Branch> {
+    let [_, in_use] = locks(branch);
+    if !for_transaction(|| in_use.try_take(Mode::Shared, Until::TransactionEnds)) {
+        refuse(branch);
+    }
+    current(branch)
+}
+
+/// Keeps claimants waiting while `body` runs.
+pub fn while_shared<T>(branch: &Branch, body: impl FnOnce(&Branch) -> T) -> T {
+    let [_, in_use] = locks(branch);
+    if !in_use.try_take(Mode::Shared, Until::TransactionEnds) {
+        refuse(branch);
+    }
+    let result = body(&current(branch));
+    in_use.release(Mode::Shared, Until::TransactionEnds);
+    result
+}
+
+/// Claims the branch until this transaction ends or fails, taking over the session's claim if there is one.
+pub fn take(branch: &Branch) -> Rc<Branch> {
+    if faults::switched_on("no_claim") {
+        return current(branch);
+    }
+    let held = is_held(branch);
+    let [claim, in_use] = locks(branch);
+    if !claim.try_take(Mode::Exclusive, Until::TransactionEnds) {
+        refuse(branch);
+    }
+    settings::with_lock_timeout(|| in_use.wait_for(Mode::Exclusive, Until::TransactionEnds));
+    if held {
+        release(branch);
+    }
+    current(branch)
+}
+
+/// Turns the claim that [`take`] has just made into one that outlasts the transaction.
+pub fn keep(branch: &Branch) {
+    for lock in locks(branch) {
+        lock.wait_for(Mode::Exclusive, Until::Released);
+        lock.release(Mode::Exclusive, Until::TransactionEnds);
+    }
+    CLAIMED.borrow_mut().push(branch.id);
+}
+
+pub fn release(branch: &Branch) {
+    if is_held(branch) {
+        CLAIMED.borrow_mut().retain(|&id| id != branch.id);
+        locks(branch).iter().rev().for_each(|lock| lock.release(Mode::Exclusive, Until::Released));
+    } else {
+        while_shared(branch, |_| ());
+    }
+}
+
+pub fn is_held(branch: &Branch) -> bool {
+    let mut claimed = CLAIMED.borrow_mut();
+    claimed.retain(|id| Advisory::new(CLAIM_LOCK, id.0).is_mine(Mode::Exclusive));
+    claimed.contains(&branch.id)
+}
+
+pub fn refuse_if_held(branch: &Branch) {
+    if is_held(branch) {
+        not_open(
+            &branch.name,
+            "is claimed by this session",
+            "Merge it, or call ramal_release first.",
+        )
+        .raise();
+    }
+}

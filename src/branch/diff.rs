@@ -1,0 +1,120 @@
+//! The net change that a branch makes to each row.
+
+use super::log::Log;
+use super::record::Branch;
+use super::storage::{NESTED, Storage, Store};
+use super::touched;
+use crate::pg::check_for_interrupts;
+use crate::pg::memory::Scratch;
+use crate::pg::relation::Lock;
+use crate::pg::tuple::{Tid, View};
+use crate::pg::value::Value;
+use std::rc::Rc;
+
+/// Its values live as long as the call that it is passed to.
+pub struct Change<'a> {
+    pub storage: &'a Rc<Storage>,
+    pub before: Option<&'a [Value]>,
+    pub after: Option<&'a [Value]>,
+    /// A trigger or a cascade made it.
+    pub nested: bool,
+}
+
+impl Change<'_> {
+    pub fn kind(&self) -> &'static str {
+        match (self.before, self.after) {
+            (None, _) => "created",
+            (_, None) => "deleted",
+            _ => "updated",
+        }
+    }
+
+    pub fn row(&self) -> &[Value] {
+        self.after.or(self.before).expect("a row on one side")
+    }
+}
+
+/// Where each changed row is, in order of first touch: 32 bytes a row, whatever its size.
+pub struct Diff {
+    storages: Vec<Rc<Storage>>,
+    places: Vec<Place>,
+    /// Rows that were written, but ended as they began.
+    pub cancelled: u64,
+}
+
+struct Place {
+    order: (u32, i32),
+    storage: u32,
+    shadow: Tid,
+    twin: Option<Tid>,
+}
+
+impl Diff {
+    /// `view` must keep the rows alive for as long as the result is used.
+    pub fn of(branch: &Branch, view: View) -> Self {
+        let storages: Vec<_> = touched::written(branch.changes())
+            .into_iter()
+            .filter_map(|relation| Storage::find(relation, Lock::Read))
+            .map(Rc::new)
+            .collect();
+        let ranks = Log::open(branch.content, view).ranks();
+        let (mut places, mut cancelled) = (Vec::new(), 0);
+        for (storage, number) in storages.iter().zip(0..) {
+            storage.for_each_written(branch.changes(), view, |shadow, twin| {
+                let is_changed = match (shadow.image(), &twin) {
+                    (Some(before), Some(after)) => {
+                        storage.differences(before, &after.row).next().is_some()
+                    }
+                    (before, after) => before.is_some() || after.is_some(),
+                };
+                let order = (ranks.get(&shadow.tag.txn).copied().unwrap_or(0), shadow.tag.seq);
+                places.extend(is_changed.then(|| Place {
+                    order,
+                    storage: number,
+                    shadow: shadow.tid,
+                    twin: twin.map(|twin| twin.tid),
+                }));
+                cancelled += u64::from(!is_changed);
+            });
+        }
+        places.sort_unstable_by_key(|place| place.order);
+        Self { storages, places, cancelled }
+    }
+
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn for_each(&self, mut visit: impl FnMut(Change)) {
+        self.take_while(|change| {
+            visit(change);
+            true
+        });
+    }
+
+    pub fn take_while(&self, mut visit: impl FnMut(Change) -> bool) {
+        let slots: Vec<_> = self
+            .storages
+            .iter()
+            .map(|storage| [Store::Shadows, Store::Twin].map(|store| storage.slot(store)))
+            .collect();
+        let scratch = Scratch::new();
+        self.places.iter().all(|place| {
+            check_for_interrupts();
+            let (storage, [shadow_slot, twin_slot]) =
+                (&self.storages[place.storage as usize], &slots[place.storage as usize]);
+            let shadow = storage.stored(storage.fetch(Store::Shadows, place.shadow, shadow_slot));
+            let after =
+                place.twin.map(|twin| storage.unpack(storage.fetch(Store::Twin, twin, twin_slot)));
+            let before = shadow.image().map(Vec::as_slice);
+            scratch.fresh(|| {
+                visit(Change {
+                    storage,
+                    before,
+                    after: after.as_deref(),
+                    nested: shadow.tag.kind & NESTED != 0,
+                })
+            })
+        });
+    }
+}

@@ -1,0 +1,82 @@
+//! The settings that a statement ran under, which policies and triggers may read.
+
+use crate::branch::record::Content;
+use crate::branch::{schema, session};
+use crate::pg::backend::{self, Local};
+use crate::pg::tuple::View;
+use crate::pg::value::ToSql;
+use crate::pg::{settings, text};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::ffi::CStr;
+
+const STANDARD: [&CStr; 5] = [
+    c"search_path",
+    c"TimeZone",
+    c"DateStyle",
+    c"default_text_search_config",
+    c"session_replication_role",
+];
+
+/// A branch, names and values that each end in a zero byte, and the id that they are stored under.
+type Stored = (Content, Vec<u8>, i64);
+
+/// The newest row that this session stored.
+static LAST: Local<RefCell<Option<Stored>>> = Local::new(None);
+
+pub fn forget() {
+    LAST.take();
+}
+
+/// The id under which the current settings are stored.
+pub fn capture(content: Content) -> i64 {
+    let mut current = Vec::with_capacity(256);
+    let mut add = |name: &CStr, value: &CStr| {
+        [name, value].iter().for_each(|text| current.extend(text.to_bytes_with_nul()))
+    };
+    STANDARD.iter().for_each(|name| settings::peek(name, |value| add(name, value)));
+    settings::for_each_custom(session::SETTING, add);
+    if let Some((_, _, id)) =
+        LAST.borrow().as_ref().filter(|(owner, last, _)| *owner == content && *last == current)
+    {
+        return *id;
+    }
+    let texts: Vec<String> =
+        current[..current.len() - 1].split(|&byte| byte == 0).map(text::decode).collect();
+    let id = backend::random();
+    schema::get().settings.write().insert(&[content.to_sql(), id.to_sql(), texts.to_sql()]);
+    LAST.replace(Some((content, current, id)));
+    id
+}
+
+/// Takes on a logged statement's settings, and none of the session's own custom ones, until the scope ends.
+pub fn apply(content: Content, id: i64) {
+    let mut own = Vec::new();
+    settings::for_each_custom(session::SETTING, |name, _| own.push(text::decode(name.to_bytes())));
+    own.iter().for_each(|name| settings::set_as_user(name, ""));
+    let stored = schema::get().settings.read();
+    let texts: Option<Vec<String>> = stored
+        .matching(View::now(), &[content.to_sql(), id.to_sql()])
+        .forward()
+        .map(|row| row.read(2));
+    for pair in texts.expect("the settings of an unfinished branch").chunks(2) {
+        // A placeholder may since have become a module's setting, which not everyone may change.
+        let set = if pair[0].contains('.') {
+            settings::set_as_user
+        } else {
+            settings::set_for_transaction
+        };
+        set(&pair[0], &pair[1]);
+    }
+}
+
+/// The custom ones only.
+pub fn names(content: Content) -> BTreeSet<String> {
+    let stored = schema::get().settings.read();
+    let mut rows = stored.matching(View::now(), &[content.to_sql()]);
+    let mut names = BTreeSet::new();
+    while let Some(row) = rows.forward() {
+        names.extend(row.read::<Vec<String>>(2).into_iter().step_by(2).skip(STANDARD.len()));
+    }
+    names
+}

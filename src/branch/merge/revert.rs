@@ -1,0 +1,323 @@
+//! Making a branch that undoes a merge.
+//!
+//! First the merge's own writes are undone, which fires their triggers and cascades again. Then what those had
+//! deleted or changed is put back, as far as they have not done so themselves. Rows that triggers added, such as an
+//! audit trail's, stay. Each row is expected on main as the merge left it, so a later change makes the revert stale.
+
+use super::replay::fail;
+use super::statement::{Finder, Planned, Running, row_is_missing};
+use crate::branch::diff::Diff;
+use crate::branch::errors::unsupported;
+use crate::branch::log::{self, Log, Op, transaction};
+use crate::branch::record::{Branch, Content, Status, set_problem};
+use crate::branch::session::Side;
+use crate::branch::storage::{ABSENT, Storage};
+use crate::branch::{fingerprint, overlay};
+use crate::pg::column::Column;
+use crate::pg::feed::{Subject, Write};
+use crate::pg::memory::Scratch;
+use crate::pg::relation::{Lock, Open};
+use crate::pg::tuple::{KeptRow, Row, Snapshot, View};
+use crate::pg::value::{Jsonb, Value};
+use crate::pg::{Oid, catalog, check_for_interrupts, constraints, identity, subtransaction};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::rc::Rc;
+
+/// One row's landed change.
+struct Landed {
+    storage: Rc<Storage>,
+    before: Option<KeptRow>,
+    after: Option<KeptRow>,
+    nested: bool,
+    /// For an update, the columns that it changed.
+    changed: Vec<Column>,
+    /// Main has moved on from it, so it is left alone.
+    abandoned: bool,
+}
+
+pub fn revert(merged: &Branch, name: Option<String>) -> Rc<Branch> {
+    merged.require(&[Status::Merged]);
+    overlay::settle();
+    let metadata = Jsonb(serde_json::json!({"reverts": merged.name}).to_string());
+    let revert = Branch::create(name, metadata, merged.track_reads, None);
+    let snapshot = Snapshot::latest();
+    let problem = overlay::on_side(Side::Branch(revert.building(revert.content)), || {
+        let undone = subtransaction(|| {
+            let mut rows = landed_rows(merged, snapshot.view());
+            expect_on_main(&mut rows, revert.content);
+            let direct: Vec<&Landed> =
+                rows.iter().filter(|row| !row.nested && !row.abandoned).collect();
+            undo(&direct);
+            for was_deleted in [true, false] {
+                undo(
+                    &unrestored(
+                        rows.iter().filter(|row| row.nested && row.after.is_none() == was_deleted),
+                        |_, _| true,
+                    )
+                    .into_iter()
+                    .map(|(row, _)| row)
+                    .collect::<Vec<_>>(),
+                );
+            }
+            constraints::end_stretch();
+            transaction::commit_as(revert.content, identity::current_user());
+            first_unrestored(merged, &rows)
+        });
+        undone.unwrap_or_else(|error| {
+            if error.sqlstate == "0A000" { error.rethrow() } else { fail(None, error) }
+        })
+    });
+    problem.iter().for_each(|problem| set_problem(&[revert.content.0], problem));
+    revert
+}
+
+fn root(storage: &Storage) -> Oid {
+    catalog::with_ancestors(storage.table.oid())[0]
+}
+
+/// Latest first.
+fn landed_rows(merged: &Branch, view: View) -> Vec<Landed> {
+    let mut rows = Vec::new();
+    Diff::of(merged, view).for_each(|change| {
+        if change.nested && change.before.is_none() {
+            return;
+        }
+        if !change.storage.has_key() {
+            unsupported(&format!(
+                "reverting a change to {}, which has no key,",
+                change.storage.table.name()
+            ))
+            .hint("Undo it by hand on main.")
+            .raise();
+        }
+        let [before, after] = [change.before, change.after]
+            .map(|row| row.map(|row| KeptRow::new(*change.storage.table, row)));
+        rows.push(Landed {
+            storage: change.storage.clone(),
+            before,
+            after,
+            nested: change.nested,
+            changed: Vec::new(),
+            abandoned: false,
+        });
+    });
+    join_key_changes(merged, view, &mut rows);
+    for row in &mut rows {
+        let sides = row.before.as_ref().zip(row.after.as_ref());
+        row.changed = sides
+            .into_iter()
+            .flat_map(|(before, after)| row.storage.differences(before, after))
+            .cloned()
+            .collect();
+    }
+    rows.reverse();
+    rows
+}
+
+/// A change of key landed as a deleted row and a created one. Undone as such, it would cascade as a delete.
+fn join_key_changes(merged: &Branch, view: View, rows: &mut Vec<Landed>) {
+    let identity = |storage: &Storage, row: &[Value]| {
+        let key = storage
+            .key_columns()
+            .filter_map(|column| Some(column.bytes(&row[column.position]?).to_vec()));
+        (root(storage), key.collect::<Vec<_>>())
+    };
+    let mut origins = FxHashMap::default();
+    Log::open(merged.content, view).for_each_entry(|statement, entry| {
+        if statement.part(entry.step).1.op == Op::Update
+            && entry.storage.compare_keys(entry.old(), entry.written()).is_ne()
+        {
+            let old = identity(&entry.storage, entry.old());
+            let origin = origins.remove(&old).unwrap_or(old);
+            origins.insert(identity(&entry.storage, entry.written()), origin);
+        }
+    });
+    let deleted =
+        rows.iter().enumerate().filter(|(_, row)| row.after.is_none() && !origins.is_empty());
+    let deleted: FxHashMap<_, usize> = deleted
+        .filter_map(|(at, row)| Some((identity(&row.storage, row.before.as_ref()?), at)))
+        .collect();
+    for at in 0..rows.len() {
+        let created =
+            rows[at].after.as_ref().filter(|_| rows[at].before.is_none() && !deleted.is_empty());
+        if let Some(&origin) = created
+            .and_then(|created| deleted.get(origins.get(&identity(&rows[at].storage, created))?))
+        {
+            let before = rows[origin].before.take().map(|before| {
+                KeptRow::new(
+                    *rows[at].storage.table,
+                    &rows[at].storage.reshaped(&rows[origin].storage, &before),
+                )
+            });
+            rows[at].before = before;
+        }
+    }
+    // A row that a cascade gave a new key is left to the cascade.
+    let moved: FxHashSet<_> = origins.into_values().collect();
+    rows.retain(|row| match (&row.before, &row.after) {
+        (Some(before), None) => !row.nested || !moved.contains(&identity(&row.storage, before)),
+        (before, after) => before.is_some() || after.is_some(),
+    });
+}
+
+/// Fingerprints each row as the merge left it, in the columns that it changed.
+fn expect_on_main(rows: &mut [Landed], revert: Content) {
+    let snapshot = Snapshot::next_statement();
+    let (mut finder, scratch) = (Finder::new(snapshot.view()), Scratch::new());
+    for row in rows {
+        check_for_interrupts();
+        let storage = row.storage.clone();
+        let current = finder.find(&storage, row.subject()).map(|(_, current)| current);
+        let (flags, expected): (i64, Row) = match (&row.before, &row.after, &current) {
+            (Some(_), Some(after), Some(current)) => {
+                let mut expected = current.clone();
+                row.changed
+                    .iter()
+                    .for_each(|column| expected[column.position] = after[column.position]);
+                (0, expected)
+            }
+            (_, Some(after), _) => (0, after.to_vec()),
+            (before, None, _) => {
+                (ABSENT, storage.only_key(before.as_ref().expect("a row on one side")))
+            }
+        };
+        let has_moved = current.as_ref().map_or(flags != ABSENT, |current| {
+            flags == ABSENT || storage.differences(current, &expected).next().is_some()
+        });
+        // A total that triggers keep moves all the time, and undoing the write will have them adjust it.
+        let is_left_to_triggers = row.nested && has_moved && current.is_some() && flags != ABSENT;
+        row.abandoned = is_left_to_triggers || current.is_some() == (flags == ABSENT);
+        if !is_left_to_triggers {
+            scratch.fresh(|| fingerprint::keep(&storage, revert, flags, &expected));
+        }
+    }
+}
+
+/// The rows that are not as they were before the merge, each with a column that shows it, if the row is there.
+fn unrestored<'a>(
+    rows: impl Iterator<Item = &'a Landed>,
+    counts: impl Fn(&Landed, &Column) -> bool,
+) -> Vec<(&'a Landed, Option<String>)> {
+    let snapshot = Snapshot::next_statement();
+    let (mut finder, scratch) = (Finder::new(snapshot.view()), Scratch::new());
+    let judge = |row: &'a Landed| {
+        check_for_interrupts();
+        let before = row.before.as_ref()?;
+        let Some((_, current)) = finder.find(&row.storage, before) else {
+            return row.after.is_none().then_some((row, None));
+        };
+        let has_landed = |column: &Column| {
+            row.after.is_none()
+                || row.changed.iter().any(|changed| changed.position == column.position)
+        };
+        scratch.fresh(|| {
+            row.storage
+                .differences(before, &current)
+                .find(|column| has_landed(column) && counts(row, column))
+                .map(|column| (row, Some(column.name.clone())))
+        })
+    };
+    rows.filter(|row| !row.abandoned).filter_map(judge).collect()
+}
+
+/// A time stamp moves on, and so may what only triggers ever set, such as a version number.
+fn first_unrestored(merged: &Branch, rows: &[Landed]) -> Option<String> {
+    let shapes = log::shapes(merged.content);
+    let was_assigned = |row: &Landed, column: &Column| {
+        shapes.iter().any(|shape| {
+            shape.relations.contains(&row.storage.table.oid())
+                && shape.assigned.contains(&column.name)
+        })
+    };
+    let counts = |row: &Landed, column: &Column| {
+        !column.is_timestamp() && (row.after.is_none() || was_assigned(row, column))
+    };
+    unrestored(rows.iter(), counts).first().map(|(row, column)| {
+        let what = column.as_ref().map_or("a row".to_owned(), |column| format!("column {column}"));
+        format!("a trigger does not let {what} of {} be restored", row.storage.table.name())
+    })
+}
+
+/// As one statement, so that foreign keys are checked once all the rows are back.
+fn undo(rows: &[&Landed]) {
+    if rows.is_empty() {
+        return;
+    }
+    let (snapshot, scratch) = (Snapshot::next_statement(), Scratch::new());
+    let mut finder = Finder::new(snapshot.view());
+    let (mut kinds, mut roots) = (Vec::<(Op, Oid, Vec<String>)>::new(), FxHashMap::default());
+    let mut kind_of = |row: &Landed| {
+        let is_there = finder.find(&row.storage, row.subject()).is_some();
+        let op = if !is_there {
+            Op::Insert
+        } else if row.before.is_some() {
+            Op::Update
+        } else {
+            Op::Delete
+        };
+        let columns = if row.after.is_none() { row.storage.columns() } else { &row.changed };
+        let names = columns
+            .iter()
+            .filter(|column| !column.generated)
+            .map(|column| column.name.clone())
+            .collect();
+        let kind = (
+            op,
+            *roots.entry(row.storage.table.oid()).or_insert_with(|| root(&row.storage)),
+            names,
+        );
+        kinds.iter().position(|known| *known == kind).unwrap_or_else(|| {
+            kinds.push(kind);
+            kinds.len() - 1
+        })
+    };
+    let writes_of_rows: Vec<usize> = rows.iter().map(|row| kind_of(row)).collect();
+    let targets: Vec<Open> = kinds
+        .iter()
+        .map(|&(_, root, _)| Open::new(root, Lock::Write).expect("the root of a locked table"))
+        .collect();
+    let write = |((op, _, names), target): (&(Op, Oid, Vec<String>), &Open)| {
+        let columns: Vec<Column> =
+            target.columns().into_iter().filter(|column| names.contains(&column.name)).collect();
+        Write {
+            op: *op,
+            target: **target,
+            named: columns.iter().map(|column| column.position).collect(),
+            columns,
+            checked_as: None,
+            selects: true,
+        }
+    };
+    let writes: Vec<Write> = kinds.iter().zip(&targets).map(write).collect();
+    let mut running = Running::start(Rc::new(Planned::new(targets, &writes)));
+    for (row, write) in rows.iter().zip(writes_of_rows) {
+        check_for_interrupts();
+        scratch.fresh(|| {
+            let subject = match writes[write].op {
+                Op::Insert => Subject::None,
+                _ => Subject::At(
+                    row.storage.table.oid(),
+                    running
+                        .finder
+                        .find(&row.storage, row.subject())
+                        .unwrap_or_else(|| row_is_missing("a row has just been deleted"))
+                        .0,
+                ),
+            };
+            running.feed(
+                write,
+                &row.storage,
+                row.before.as_deref().unwrap_or(row.subject()),
+                subject,
+            );
+        });
+    }
+    running.finish();
+}
+
+impl Landed {
+    /// A row with the key that it has now.
+    fn subject(&self) -> &[Value] {
+        self.after.as_ref().or(self.before.as_ref()).expect("a row on one side")
+    }
+}

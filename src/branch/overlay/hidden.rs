@@ -1,0 +1,233 @@
+//! Whether a row of main's is hidden by a shadow.
+//!
+//! A scan begins by probing the shadows' index for each row. Each probe also pays for reading a few shadows into
+//! memory; once all are there, the probes stop. So neither a long scan nor a large branch costs more than it must.
+
+use super::table::Table;
+use crate::branch::storage::{Storage, Store};
+use crate::pg::column::Column;
+use crate::pg::heap::Scan;
+use crate::pg::memory::{self, Scratch};
+use crate::pg::tuple::{Slot, View};
+use crate::pg::value::ToSql;
+use pgrx::pg_sys::{self, SnapshotType};
+use rustc_hash::FxHashSet;
+use std::hash::{BuildHasher, Hasher, RandomState};
+
+const PROBES_BEFORE_LOADING: u32 = 4;
+const MAX_KEYS: usize = 4 << 20;
+
+/// Lives in a memory context, and owns no Rust memory but through it.
+pub struct Hider {
+    table: &'static Table,
+    context: pg_sys::MemoryContext,
+    probe: Option<Scan>,
+    probes: u32,
+    /// How many shadows each probe pays for.
+    pace: usize,
+    loader: Option<Scan>,
+    keys: *mut Keys,
+}
+
+struct Keys {
+    view: View,
+    columns: Vec<Column>,
+    form: Form,
+    narrow: FxHashSet<u64>,
+    wide: FxHashSet<u128>,
+    complete: bool,
+}
+
+enum Form {
+    /// One column, passed by value.
+    Itself,
+    /// Two keyed hashes of its bytes, whose 128 bits stand for the key.
+    Digest([RandomState; 2]),
+    /// The types' own hashes, which can only rule a key out.
+    Hash,
+}
+
+impl Hider {
+    pub fn new(table: &'static Table, pace: usize) -> Self {
+        // SAFETY: reads the backend's state.
+        let context = unsafe { pg_sys::CurrentMemoryContext };
+        Self {
+            table,
+            context,
+            probe: None,
+            probes: 0,
+            pace,
+            loader: None,
+            keys: std::ptr::null_mut(),
+        }
+    }
+
+    #[inline]
+    pub fn hides(&mut self, storage: &Storage, row: Slot, view: View) -> bool {
+        // SAFETY: the keys live as long as this scan's memory context.
+        if let Some(keys) =
+            unsafe { self.keys.as_ref() }.filter(|keys| keys.complete && keys.view == view)
+        {
+            match keys.contains(row, &storage.layout.key) {
+                false => return false,
+                true if !matches!(keys.form, Form::Hash) => return true,
+                true => {}
+            }
+        }
+        storage.has_key() && self.probe(storage, row, view)
+    }
+
+    fn probe(&mut self, storage: &Storage, row: Slot, view: View) -> bool {
+        // SAFETY: the snapshot is live.
+        let snapshot = unsafe { &mut *view.raw() };
+        let kind = snapshot.snapshot_type;
+        if kind == SnapshotType::SNAPSHOT_ANY {
+            return false;
+        }
+        // A dirty snapshot is also an output, which must describe main's row and not the shadow.
+        let mut dirty = pg_sys::SnapshotData {
+            snapshot_type: SnapshotType::SNAPSHOT_DIRTY,
+            ..Default::default()
+        };
+        let dirty = &raw mut dirty;
+        // SAFETY: the scan is given a live snapshot before each use.
+        let through = if kind == SnapshotType::SNAPSHOT_DIRTY {
+            unsafe { View::from_raw(dirty) }
+        } else {
+            view
+        };
+        let probe = self.probe.get_or_insert_with(|| {
+            memory::within(self.context, || storage.scan(Store::Shadows, through))
+        });
+        probe.look_through(through);
+        let key = storage.layout.key.iter().map(|&position| row.get(position));
+        let found = probe
+            .find(
+                &std::iter::once(self.table.content.to_sql()).chain(key).collect::<Vec<_>>(),
+                |_| true,
+            )
+            .is_some();
+        // SAFETY: `dirty` is still in scope.
+        let writer = unsafe { (*dirty).xmin };
+        if found && writer != pg_sys::InvalidTransactionId {
+            // The row is being updated or deleted: the caller waits for that.
+            snapshot.xmax = writer;
+            return false;
+        }
+        self.probes = self.probes.saturating_add(1);
+        if kind == SnapshotType::SNAPSHOT_MVCC && self.probes >= PROBES_BEFORE_LOADING {
+            memory::within(self.context, || self.load_some(storage, view));
+        }
+        found
+    }
+
+    fn load_some(&mut self, storage: &Storage, view: View) {
+        if self.keys.is_null() {
+            self.keys = memory::owned(Keys::new(storage, view));
+            self.loader = Some(storage.all(Store::Shadows, view, self.table.content));
+        }
+        let Some(loader) = &mut self.loader else { return };
+        // SAFETY: the keys were just checked for.
+        let keys = unsafe { &mut *self.keys };
+        for _ in 0..self.pace {
+            let Some(shadow) = loader.forward() else {
+                keys.complete = true;
+                break;
+            };
+            keys.add(shadow, &storage.layout.stored_key);
+        }
+        let is_too_large = keys.narrow.len() + 2 * keys.wide.len() > MAX_KEYS;
+        if is_too_large && !keys.complete {
+            keys.clear();
+        }
+        if is_too_large || keys.complete {
+            self.loader = None;
+        }
+    }
+}
+
+impl Drop for Hider {
+    fn drop(&mut self) {
+        // SAFETY: the keys live as long as this scan's memory context, which can be far longer than the scan.
+        if let Some(keys) = unsafe { self.keys.as_mut() } {
+            keys.clear();
+        }
+    }
+}
+
+impl Keys {
+    fn new(storage: &Storage, view: View) -> Self {
+        let columns: Vec<Column> = storage.key_columns().cloned().collect();
+        let form = match &columns[..] {
+            _ if !columns.iter().all(Column::equals_by_bytes) => Form::Hash,
+            [only] if only.is_by_value() => Form::Itself,
+            _ => Form::Digest([RandomState::new(), RandomState::new()]),
+        };
+        Self {
+            view,
+            columns,
+            form,
+            narrow: FxHashSet::default(),
+            wide: FxHashSet::default(),
+            complete: false,
+        }
+    }
+
+    fn clear(&mut self) {
+        (self.narrow, self.wide, self.complete) = Default::default();
+    }
+
+    #[inline]
+    fn contains(&self, row: Slot, positions: &[usize]) -> bool {
+        if self.narrow.is_empty() && self.wide.is_empty() {
+            return false;
+        }
+        let code = self.code(row, positions);
+        if let Form::Digest(_) = self.form {
+            self.wide.contains(&code)
+        } else {
+            self.narrow.contains(&(code as u64))
+        }
+    }
+
+    fn add(&mut self, row: Slot, positions: &[usize]) {
+        let code = self.code(row, positions);
+        if let Form::Digest(_) = self.form {
+            self.wide.insert(code)
+        } else {
+            self.narrow.insert(code as u64)
+        };
+    }
+
+    #[inline]
+    fn code(&self, row: Slot, positions: &[usize]) -> u128 {
+        let values = || {
+            self.columns
+                .iter()
+                .zip(positions)
+                .filter_map(|(column, &position)| Some((column, row.get(position)?)))
+        };
+        // Unpacking a compressed key allocates.
+        let compressed = || values().any(|(column, datum)| column.is_packed(datum));
+        let code = || match &self.form {
+            Form::Itself => row.get(positions[0]).map_or(0, |datum| datum.value() as u128),
+            Form::Digest(states) => states.iter().fold(0, |digest, state| {
+                let mut hasher = state.build_hasher();
+                for (column, datum) in values() {
+                    std::hash::Hash::hash(column.bytes(&datum), &mut hasher);
+                }
+                digest << 64 | u128::from(hasher.finish())
+            }),
+            Form::Hash => values()
+                .fold(0_u64, |hash, (column, datum)| {
+                    hash.rotate_left(21) ^ u64::from(column.hash(datum))
+                })
+                .into(),
+        };
+        match self.form {
+            Form::Itself => code(),
+            Form::Digest(_) if !compressed() => code(),
+            _ => Scratch::new().keep(code),
+        }
+    }
+}

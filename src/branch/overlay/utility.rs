@@ -1,0 +1,177 @@
+//! Statements other than queries: which of them a branch allows, and a confined role on main.
+
+use super::executor::{self, Logged};
+use super::{migration, side, steering, table};
+use crate::branch::errors::{denied, unsupported};
+use crate::branch::log::{Op, Part, recorder};
+use crate::branch::record::{Branch, Status};
+use crate::branch::session::{self, Side};
+use crate::branch::{claim, confinement, storage};
+use crate::pg::backend::{self, Local};
+use crate::pg::relation::{Lock, Open};
+use crate::pg::tuple::View;
+use crate::pg::utility::{Kind, Utility};
+use crate::pg::{Oid, boundary, constraints, identity};
+use pgrx::pg_sys::{
+    self, DestReceiver, ParamListInfo, PlannedStmt, ProcessUtilityContext, QueryCompletion,
+    QueryEnvironment,
+};
+use std::cell::Cell;
+use std::ffi::c_char;
+
+unsafe extern "C-unwind" {
+    fn standard_ProcessUtility(
+        plan: *mut PlannedStmt,
+        text: *const c_char,
+        read_only_tree: bool,
+        context: ProcessUtilityContext::Type,
+        parameters: ParamListInfo,
+        environment: *mut QueryEnvironment,
+        destination: *mut DestReceiver,
+        completion: *mut QueryCompletion,
+    );
+}
+
+static NEXT: Local<Cell<pg_sys::ProcessUtility_hook_type>> = Local::cell(None);
+
+pub fn install() {
+    // SAFETY: the library is being preloaded, so no statement is running.
+    NEXT.set(unsafe { (&raw mut pg_sys::ProcessUtility_hook).replace(Some(process)) });
+}
+
+unsafe extern "C-unwind" fn process(
+    plan: *mut PlannedStmt,
+    text: *const c_char,
+    read_only_tree: bool,
+    context: ProcessUtilityContext::Type,
+    parameters: ParamListInfo,
+    environment: *mut QueryEnvironment,
+    destination: *mut DestReceiver,
+    completion: *mut QueryCompletion,
+) {
+    // SAFETY: Postgres passes a utility statement, which outlives this call.
+    unsafe {
+        let (statement, owner) = (Utility::from_raw((*plan).utilityStmt), plan as usize);
+        let is_part_of_another = context == ProcessUtilityContext::PROCESS_UTILITY_SUBCOMMAND;
+        // Transaction control also runs in a transaction that has failed, where no catalog can be read.
+        let is_watched = !statement.controls_transactions()
+            && !storage::is_running_own_ddl()
+            && !is_part_of_another;
+        if is_watched && !boundary(|| admit(statement, owner)) {
+            return;
+        }
+        let watch = is_watched.then(|| boundary(|| migration::begin(statement)));
+        NEXT.get().unwrap_or(standard_ProcessUtility)(
+            plan,
+            text,
+            read_only_tree,
+            context,
+            parameters,
+            environment,
+            destination,
+            completion,
+        );
+        if let Some(watch) = watch {
+            executor::end_write(owner);
+            boundary(|| migration::end(statement, watch));
+        }
+    }
+}
+
+/// False for a statement that is to do nothing.
+fn admit(statement: Utility, owner: usize) -> bool {
+    if side::is_idle()
+        && !side::is_looking_at_main()
+        && !confinement::applies()
+        && !statement.is_copy()
+    {
+        return true;
+    }
+    table::revalidate();
+    let kind = statement.kind();
+    // What a replayed trigger leaves in the session would run, later, with the merger's rights.
+    if steering::is_replaying()
+        && identity::current_user() != identity::outer_user()
+        && matches!(kind, Kind::Temporary | Kind::LeavesStateBehind)
+    {
+        denied(
+            &format!("{} is not allowed while another role's writes are replayed", statement.tag()),
+            "Have the trigger do without it.",
+        )
+        .raise();
+    }
+    match kind {
+        Kind::Harmless | Kind::Temporary | Kind::LeavesStateBehind => {}
+        Kind::Notify => return !session::in_branch(),
+        Kind::Copy { relation, columns, is_from } => {
+            prepare_copy(relation, is_from.then_some(columns), owner)
+        }
+        Kind::SetConstraints { names, deferred } => {
+            log_set_constraints(Part::set_constraints(names, deferred), owner)
+        }
+        Kind::Lasting if session::in_branch() || side::is_looking_at_main() => {
+            unsupported(&statement.tag()).raise()
+        }
+        Kind::Lasting => {
+            confinement::refuse(&format!("run {}", statement.tag()));
+            side::sync(None);
+        }
+    }
+    true
+}
+
+/// `written` are the columns that a COPY FROM names.
+fn prepare_copy(relation: Oid, written: Option<Vec<String>>, owner: usize) {
+    if side::is_looking_at_main() {
+        unsupported("COPY from a policy or an index function").raise();
+    }
+    let side = side::sync(View::active());
+    if let Side::Branch(branch) = &side {
+        backend::accept_changes();
+        executor::prepare_reading(branch, &[relation]);
+    }
+    let Some(mut columns) = written else { return };
+    executor::protect_own_table(relation);
+    executor::begin_write(owner);
+    match &side {
+        Side::Branch(branch) => executor::check_write_in_branch(branch, [relation].into_iter()),
+        _ => executor::check_write_on_main([relation].into_iter()),
+    }
+    if matches!(side, Side::Main) {
+        return;
+    }
+    let table = Open::new(relation, Lock::None).expect("a locked table");
+    if table.is_partitioned() {
+        executor::prepare_all_partitions(relation)
+    } else {
+        executor::prepare_target(relation, false)
+    }
+    if let Side::Branch(branch) = &side {
+        if columns.is_empty() {
+            columns = table
+                .columns()
+                .into_iter()
+                .filter(|column| !column.generated)
+                .map(|column| column.name)
+                .collect();
+        }
+        let mut logged = Logged::default();
+        logged.add(0, relation, || vec![Part::new(Op::Insert, "COPY", Some(relation), columns)]);
+        logged.begin(owner, branch);
+    }
+}
+
+/// A replay must defer what the transaction deferred.
+fn log_set_constraints(part: Part, owner: usize) {
+    constraints::note_set();
+    let can_write = |branch: &Branch| {
+        branch.status == Status::Open && !backend::is_read_only() && !claim::is_held(branch)
+    };
+    if session::in_branch()
+        && let Side::Branch(branch) = side::sync(View::active())
+        && can_write(&branch)
+    {
+        executor::begin_write(owner);
+        recorder::begin(owner, branch.content, vec![(0, part)], true);
+    }
+}

@@ -1,0 +1,546 @@
+//! Writes and row locks in a branch.
+//!
+//! All of them go to the twin through heap's own functions, so waiting, EvalPlanQual, multixacts and SKIP LOCKED
+//! work as they do on main. For a row of main's they go to its anchor.
+
+use super::patch::heap;
+use super::table::{self, LastWrite, Table};
+use super::tid::{self, Address};
+use super::{fetch, steering};
+use crate::branch::claim;
+use crate::branch::errors::unsupported;
+use crate::branch::log::{recorder, transaction};
+use crate::branch::storage::{self, ABSENT, ANCHOR, LIVE, NESTED, Storage, Store, Tag};
+use crate::branch::touched::Touch;
+use crate::pg::compat::{self, UpdateIndexes};
+use crate::pg::lock::{Advisory, Mode, Until};
+use crate::pg::memory::Scratch;
+use crate::pg::tuple::{self, OwnedSlot, Row, Slot, Tid, View};
+use crate::pg::value::Value;
+use crate::pg::{Code, Error, boundary, heap as heaps};
+use pgrx::pg_sys::{
+    self, BulkInsertState, CommandId, ItemPointer, LockTupleMode, LockWaitPolicy, Relation,
+    Snapshot,
+};
+use pgrx::pg_sys::{TM_FailureData, TM_Result, TupleTableSlot};
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::rc::Rc;
+
+pub fn wrap(heap: pg_sys::TableAmRoutine) -> pg_sys::TableAmRoutine {
+    pg_sys::TableAmRoutine {
+        tuple_insert: Some(insert),
+        multi_insert: Some(insert_many),
+        tuple_insert_speculative: Some(insert_speculatively),
+        tuple_complete_speculative: Some(complete_speculation),
+        tuple_update: Some(update),
+        tuple_delete: Some(delete),
+        tuple_lock: Some(lock),
+        ..heap
+    }
+}
+
+/// What each write has at hand. All that it allocates is freed with it.
+struct Writer {
+    table: &'static Table,
+    storage: Rc<Storage>,
+    twin: Relation,
+}
+
+unsafe fn writing<T>(relation: Relation, touch: Touch, body: impl FnOnce(&Writer) -> T) -> T {
+    boundary(|| {
+        // SAFETY: the caller is a wrapper that was called for this relation.
+        let table = unsafe { table::of(relation) };
+        Scratch::new().keep(|| {
+            let storage = table.storage_for(touch);
+            body(&Writer { table, twin: storage.heap(Store::Twin).table.raw(), storage })
+        })
+    })
+}
+
+/// The row version that an update or a delete starts from.
+pub struct OldRow {
+    pub row: Row,
+    pub is_mains: bool,
+    _slot: OwnedSlot,
+}
+
+pub fn old_row(table: &Table, storage: &Storage, address: Address) -> OldRow {
+    let (source, tid) = match address {
+        Address::Main(tid) => (*table.rel, tid),
+        Address::Twin(tid) => (*storage.heap(Store::Twin).table, tid),
+    };
+    let (slot, is_mains) = (OwnedSlot::new(source), source == *table.rel);
+    let found = heaps::fetch(source, tid, &slot).expect("a row that the statement has seen");
+    OldRow {
+        row: if is_mains { storage.row_of(found, 0) } else { storage.unpack(found) },
+        is_mains,
+        _slot: slot,
+    }
+}
+
+pub fn refuse_without_key(storage: &Storage, old: &OldRow) {
+    if old.is_mains && !storage.has_key() {
+        unsupported(&format!(
+            "changing main's rows of {}, which has no key,",
+            storage.table.name()
+        ))
+        .hint("Give the table a primary key, or a unique index on NOT NULL columns.")
+        .raise();
+    }
+}
+
+fn find_anchor(table: &Table, storage: &Storage, row: &[Value]) -> Option<Tid> {
+    storage
+        .scan(Store::Twin, View::any_version())
+        .find(&storage.prefix(table.content, row), storage::is_anchor)
+        .map(Slot::tid)
+}
+
+pub fn existing_anchor(table: &Table, storage: &Storage, on_main: Tid) -> Option<Tid> {
+    storage.has_key().then(|| {
+        find_anchor(table, storage, &old_row(table, storage, Address::Main(on_main)).row)
+    })?
+}
+
+fn add_shadow(table: &Table, storage: &Storage, flags: i64, row: &[Value]) {
+    let kind = flags | if recorder::is_nested() { NESTED } else { 0 };
+    let tag = Tag {
+        txn: transaction::id(table.content),
+        seq: transaction::next_seq(),
+        ..Tag::new(table.content, kind)
+    };
+    storage.insert(Store::Shadows, tag, row);
+}
+
+/// It also hides a row that main inserts under this key later.
+pub fn shadow_new_key(table: &Table, storage: &Storage, row: &[Value]) {
+    if !storage.has_key()
+        || storage
+            .scan(Store::Shadows, View::now())
+            .find(&storage.prefix(table.content, row), |_| true)
+            .is_none()
+    {
+        add_shadow(table, storage, ABSENT, &storage.only_key(row));
+    }
+}
+
+impl Writer {
+    /// The twin's row that stands for the row at this address.
+    fn target(&self, address: Address, row: &[Value]) -> pg_sys::ItemPointerData {
+        let Address::Twin(tid) = address else { return self.anchor(row).into() };
+        tid.into()
+    }
+
+    /// It is frozen, so it stays when its maker rolls back: others may be waiting on it by then.
+    fn anchor(&self, row: &[Value]) -> Tid {
+        let Self { table, storage, .. } = self;
+        let hash = storage
+            .key_columns()
+            .filter_map(|column| Some(column.hash(row[column.position]?)))
+            .fold(0, |all: u32, one| all.rotate_left(7) ^ one);
+        let making = Advisory::new(
+            claim::ANCHOR_LOCK,
+            (table.content.0 << 32 ^ i64::from(table.rel.oid().to_u32()) << 32) | i64::from(hash),
+        );
+        making.wait_for(Mode::Exclusive, Until::TransactionEnds);
+        let anchor = find_anchor(table, storage, row).unwrap_or_else(|| {
+            let (twin, stored) = (
+                storage.heap(Store::Twin),
+                storage.pack(Store::Twin, Tag::new(table.content, ANCHOR), &storage.only_key(row)),
+            );
+            let tuple = tuple::form(*twin.table, &stored);
+            // SAFETY: the tuple has the twin's row type.
+            let tid = unsafe {
+                pg_sys::heap_insert(
+                    self.twin,
+                    tuple,
+                    0,
+                    pg_sys::HEAP_INSERT_FROZEN as c_int,
+                    null_mut(),
+                );
+                (*tuple).t_self.into()
+            };
+            twin.add_to_index(&stored, tid);
+            tid
+        });
+        making.release(Mode::Exclusive, Until::TransactionEnds);
+        anchor
+    }
+
+    /// The row in the executor's slot, and the same as a tuple of the twin.
+    unsafe fn new_row(
+        &self,
+        slot: *mut TupleTableSlot,
+        number: i64,
+    ) -> (Row, Row, pg_sys::HeapTuple) {
+        // SAFETY: the caller passes a slot of the table. It gets a tuple first, which moves its values.
+        let row = unsafe {
+            pg_sys::ExecMaterializeSlot(slot);
+            self.storage.row_of(Slot::from_raw(slot), number)
+        };
+        let stored = self.storage.pack(Store::Twin, Tag::new(self.table.content, LIVE), &row);
+        let tuple = tuple::form(*self.storage.heap(Store::Twin).table, &stored);
+        (row, stored, tuple)
+    }
+
+    /// Tells the executor where the row went, and sees to what its index entries will not.
+    unsafe fn stored(
+        &self,
+        slot: *mut TupleTableSlot,
+        (row, stored, tuple): &(Row, Row, pg_sys::HeapTuple),
+        last: LastWrite,
+    ) {
+        // SAFETY: the slot was materialized, so a heap tuple in it is its own.
+        unsafe {
+            if (*(*slot).tts_ops).get_heap_tuple.is_some() {
+                fetch::adopt_header(
+                    pg_sys::ExecFetchSlotHeapTuple(slot, true, null_mut()),
+                    *tuple,
+                    self.table.rel.oid(),
+                );
+            }
+            ((*slot).tts_tid, (*slot).tts_tableOid) =
+                (tid::in_twin(last.tid), self.table.rel.oid());
+        }
+        if !last.heap_only && !self.table.key_index_is_served() {
+            self.storage.heap(Store::Twin).add_to_index(stored, last.tid);
+        }
+        self.table.last_write.set(Some(last));
+        self.note_address(row, Some(last.tid));
+    }
+
+    fn note_address(&self, row: &[Value], tid: Option<Tid>) {
+        if !self.storage.has_key() {
+            steering::note_address(
+                self.table,
+                self.storage.number(row),
+                tid.map(|tid| tid::in_twin(tid).into()),
+            );
+        }
+    }
+
+    unsafe fn insert(&self, slot: *mut TupleTableSlot, command: CommandId, token: Option<u32>) {
+        let has_key = self.storage.has_key();
+        // SAFETY: the caller passes a slot of the table, and the tuple has the twin's row type.
+        unsafe {
+            let new = self.new_row(slot, if has_key { 0 } else { steering::number_for_new_row() });
+            if let Some(token) = token {
+                (*(*new.2).t_data).t_ctid = Tid { block: token, offset: SPECULATIVE_OFFSET }.into();
+            }
+            let options = token.map_or(0, |_| pg_sys::HEAP_INSERT_SPECULATIVE as c_int);
+            pg_sys::heap_insert(self.twin, new.2, command, options, null_mut());
+            let last = LastWrite {
+                tid: (*new.2).t_self.into(),
+                is_update: false,
+                speculative: token.is_some(),
+                heap_only: false,
+                key_is_free: !has_key,
+            };
+            self.stored(slot, &new, last);
+            if token.is_none() {
+                self.inserted(&new.0, last);
+            }
+        }
+    }
+
+    fn inserted(&self, row: &[Value], last: LastWrite) {
+        recorder::wrote(&self.storage, None, Some(row));
+        if last.key_is_free {
+            shadow_new_key(self.table, &self.storage, row);
+        }
+    }
+
+    fn left(&self, old: &OldRow) {
+        if old.is_mains {
+            add_shadow(self.table, &self.storage, 0, &old.row);
+        }
+    }
+
+    fn differs(&self, positions: Option<&[usize]>, old: &[Value], new: &[Value]) -> bool {
+        let mut columns = self.storage.columns().iter().filter(|column| {
+            positions.is_none_or(|positions| positions.contains(&column.position))
+        });
+        columns.any(|column| !column.same_bytes(old[column.position], new[column.position]))
+    }
+}
+
+/// `SpecTokenOffsetNumber`: the block beside it is a token.
+const SPECULATIVE_OFFSET: u16 = 0xfffe;
+
+unsafe extern "C-unwind" fn insert(
+    relation: Relation,
+    slot: *mut TupleTableSlot,
+    command: CommandId,
+    _: c_int,
+    _: BulkInsertState,
+) {
+    // SAFETY: Postgres passes what heap's method takes.
+    unsafe { writing(relation, Touch::Written, |writer| writer.insert(slot, command, None)) }
+}
+
+unsafe extern "C-unwind" fn insert_many(
+    relation: Relation,
+    slots: *mut *mut TupleTableSlot,
+    count: c_int,
+    command: CommandId,
+    _: c_int,
+    _: BulkInsertState,
+) {
+    // SAFETY: Postgres passes this many slots.
+    (0..count as usize)
+        .for_each(|at| unsafe { insert(relation, *slots.add(at), command, 0, null_mut()) });
+}
+
+unsafe extern "C-unwind" fn insert_speculatively(
+    relation: Relation,
+    slot: *mut TupleTableSlot,
+    command: CommandId,
+    _: c_int,
+    _: BulkInsertState,
+    token: u32,
+) {
+    // SAFETY: Postgres passes what heap's method takes.
+    unsafe { writing(relation, Touch::Written, |writer| writer.insert(slot, command, Some(token))) }
+}
+
+unsafe extern "C-unwind" fn complete_speculation(
+    relation: Relation,
+    _: *mut TupleTableSlot,
+    _: u32,
+    succeeded: bool,
+) {
+    // SAFETY: Postgres calls this for the row that it has just inserted.
+    unsafe {
+        writing(relation, Touch::Written, |writer| {
+            let last = writer
+                .table
+                .last_write
+                .take()
+                .filter(|last| last.speculative)
+                .expect("a speculative insert");
+            if succeeded {
+                pg_sys::heap_finish_speculative(writer.twin, &mut last.tid.into());
+                writer.inserted(
+                    &old_row(writer.table, &writer.storage, Address::Twin(last.tid)).row,
+                    last,
+                );
+            } else {
+                pg_sys::heap_abort_speculative(writer.twin, &mut last.tid.into());
+            }
+        })
+    }
+}
+
+/// The executor may follow the address of a row's next version.
+unsafe fn report(outcome: TM_Result::Type, failure: *mut TM_FailureData) -> TM_Result::Type {
+    if [TM_Result::TM_SelfModified, TM_Result::TM_Updated, TM_Result::TM_Deleted].contains(&outcome)
+    {
+        // SAFETY: heap has filled it in.
+        unsafe { (*failure).ctid = tid::in_twin((*failure).ctid) };
+    }
+    outcome
+}
+
+unsafe extern "C-unwind" fn update(
+    relation: Relation,
+    pointer: ItemPointer,
+    slot: *mut TupleTableSlot,
+    command: CommandId,
+    _: Snapshot,
+    crosscheck: Snapshot,
+    wait: bool,
+    failure: *mut TM_FailureData,
+    mode: *mut LockTupleMode::Type,
+    update_indexes: *mut UpdateIndexes,
+) -> TM_Result::Type {
+    // SAFETY: Postgres passes what heap's method takes.
+    unsafe {
+        writing(relation, Touch::Written, |writer| {
+            let Writer { table, storage, twin } = writer;
+            let old = old_row(table, storage, (*pointer).into());
+            refuse_without_key(storage, &old);
+            let (mut target, new) = (
+                writer.target((*pointer).into(), &old.row),
+                writer.new_row(slot, storage.number(&old.row)),
+            );
+            let mut outcome = TM_Result::TM_Ok;
+            // The twin has no unique index, from which heap would tell that foreign keys must wait for this update.
+            let changes_key = writer.differs(Some(&storage.layout.referenceable), &old.row, &new.0);
+            if changes_key {
+                let policy =
+                    if wait { LockWaitPolicy::LockWaitBlock } else { LockWaitPolicy::LockWaitSkip };
+                let locked = storage.slot(Store::Twin);
+                outcome = pg_sys::table_tuple_lock(
+                    *twin,
+                    &mut target,
+                    View::now().raw(),
+                    locked.raw(),
+                    command,
+                    LockTupleMode::LockTupleExclusive,
+                    policy,
+                    0,
+                    failure,
+                );
+            }
+            if outcome == TM_Result::TM_Ok {
+                outcome = compat::heap_update(
+                    *twin,
+                    (&mut target, new.2),
+                    (command, crosscheck, wait),
+                    failure,
+                    mode,
+                );
+            }
+            if changes_key {
+                *mode = LockTupleMode::LockTupleExclusive;
+            }
+            *update_indexes = compat::update_indexes(false);
+            if outcome == TM_Result::TM_Ok {
+                let heap_only = pg_sys::HeapTupleHeaderIsHeapOnly((*new.2).t_data);
+                // Heap knows only the twin's indexes. One without a twin has its constraint checked all the same.
+                let mut needs_entries = !heap_only;
+                for index in table
+                    .indexes()
+                    .iter()
+                    .filter(|index| !heap_only || index.twin(storage).is_none())
+                {
+                    let enforces =
+                        index.rel.definition().indisunique || index.rel.definition().indisexclusion;
+                    index
+                        .unchanged
+                        .set(!enforces || !writer.differs(index.columns(), &old.row, &new.0));
+                    needs_entries |= !index.unchanged.get();
+                }
+                table
+                    .indexes()
+                    .iter()
+                    .filter(|index| heap_only && index.twin(storage).is_some())
+                    .for_each(|index| index.unchanged.set(true));
+                *update_indexes = compat::update_indexes(needs_entries);
+                writer.stored(
+                    slot,
+                    &new,
+                    LastWrite {
+                        tid: (*new.2).t_self.into(),
+                        is_update: true,
+                        speculative: false,
+                        heap_only,
+                        key_is_free: false,
+                    },
+                );
+                recorder::wrote(storage, Some(&old.row), Some(&new.0));
+                writer.left(&old);
+            }
+            report(outcome, failure)
+        })
+    }
+}
+
+unsafe extern "C-unwind" fn delete(
+    relation: Relation,
+    pointer: ItemPointer,
+    command: CommandId,
+    _: Snapshot,
+    crosscheck: Snapshot,
+    wait: bool,
+    failure: *mut TM_FailureData,
+    moving: bool,
+) -> TM_Result::Type {
+    // SAFETY: Postgres passes what heap's method takes.
+    unsafe {
+        writing(relation, Touch::Written, |writer| {
+            let old = old_row(writer.table, &writer.storage, (*pointer).into());
+            refuse_without_key(&writer.storage, &old);
+            let outcome = pg_sys::heap_delete(
+                writer.twin,
+                &mut writer.target((*pointer).into(), &old.row),
+                command,
+                crosscheck,
+                wait,
+                failure,
+                moving,
+            );
+            if outcome == TM_Result::TM_Ok {
+                if moving {
+                    recorder::moved_out(&writer.storage, &old.row)
+                } else {
+                    recorder::wrote(&writer.storage, Some(&old.row), None)
+                }
+                writer.left(&old);
+                writer.note_address(&old.row, None);
+            }
+            report(outcome, failure)
+        })
+    }
+}
+
+unsafe extern "C-unwind" fn lock(
+    relation: Relation,
+    pointer: ItemPointer,
+    snapshot: Snapshot,
+    slot: *mut TupleTableSlot,
+    command: CommandId,
+    mode: LockTupleMode::Type,
+    policy: LockWaitPolicy::Type,
+    flags: u8,
+    failure: *mut TM_FailureData,
+) -> TM_Result::Type {
+    // SAFETY: Postgres passes what heap's method takes. The address may be the slot's own, so it is read first.
+    unsafe {
+        let address = Address::from(*pointer);
+        if let Address::Main(tid) = address {
+            heap!(tuple_fetch_row_version)(
+                relation,
+                &mut tid.into(),
+                View::any_version().raw(),
+                slot,
+            );
+        }
+        writing(relation, Touch::Read, |writer| {
+            let Writer { table, storage, twin } = writer;
+            let mut target = match address {
+                Address::Twin(tid) => tid.into(),
+                Address::Main(_) if storage.has_key() => {
+                    writer.anchor(&storage.row_of(Slot::from_raw(slot), 0)).into()
+                }
+                // No one in the branch can change this row, so there is nothing to wait for.
+                Address::Main(_) => {
+                    (*failure).traversed = false;
+                    return TM_Result::TM_Ok;
+                }
+            };
+            // Heap's own error would name the twin.
+            let fails = policy == LockWaitPolicy::LockWaitError;
+            let (locked, policy) = (
+                storage.slot(Store::Twin),
+                if fails { LockWaitPolicy::LockWaitSkip } else { policy },
+            );
+            let outcome = pg_sys::table_tuple_lock(
+                *twin,
+                &mut target,
+                snapshot,
+                locked.raw(),
+                command,
+                mode,
+                policy,
+                flags,
+                failure,
+            );
+            if fails && outcome == TM_Result::TM_WouldBlock {
+                Error::new(
+                    Code::LOCK_NOT_AVAILABLE,
+                    format!("could not obtain lock on row in relation \"{}\"", table.rel.name()),
+                )
+                .raise();
+            }
+            if (*locked.raw()).tts_flags & pg_sys::TTS_FLAG_EMPTY as u16 == 0
+                && fetch::is_branch_row(table, *locked)
+            {
+                fetch::show(storage, *locked, slot);
+                *pointer = tid::in_twin(target);
+            }
+            report(outcome, failure)
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! Advisory locks that SQL cannot name, so that no user can take or spoof them.
+
+use pgrx::pg_sys::{self, LockAcquireResult};
+use std::ffi::c_int;
+
+#[derive(Clone, Copy)]
+pub enum Mode {
+    Shared = pg_sys::ShareLock as isize,
+    Exclusive = pg_sys::ExclusiveLock as isize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Until {
+    /// Or until the current subtransaction is rolled back.
+    TransactionEnds,
+    Released,
+}
+
+pub struct Advisory(pg_sys::LOCKTAG);
+
+impl Advisory {
+    /// `class` shows as `objsubid` in `pg_locks`. SQL's own advisory locks have 1 and 2.
+    pub fn new(class: u16, key: i64) -> Self {
+        Self(pg_sys::LOCKTAG {
+            // SAFETY: reads the backend's state.
+            locktag_field1: unsafe { pg_sys::MyDatabaseId }.to_u32(),
+            locktag_field2: (key >> 32) as u32,
+            locktag_field3: key as u32,
+            locktag_field4: class,
+            locktag_type: pg_sys::LockTagType::LOCKTAG_ADVISORY as u8,
+            locktag_lockmethodid: pg_sys::USER_LOCKMETHOD as u8,
+        })
+    }
+
+    pub fn wait_for(&self, mode: Mode, until: Until) {
+        // SAFETY: the tag is complete.
+        unsafe { pg_sys::LockAcquire(&self.0, mode as c_int, until == Until::Released, false) };
+    }
+
+    /// Fails if another session holds the lock in a conflicting mode, or waits to.
+    pub fn try_take(&self, mode: Mode, until: Until) -> bool {
+        // SAFETY: the tag is complete.
+        unsafe {
+            pg_sys::LockAcquire(&self.0, mode as c_int, until == Until::Released, true)
+                != LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+        }
+    }
+
+    pub fn release(&self, mode: Mode, until: Until) {
+        // SAFETY: the tag is complete.
+        unsafe { pg_sys::LockRelease(&self.0, mode as c_int, until == Until::Released) };
+    }
+
+    pub fn is_mine(&self, mode: Mode) -> bool {
+        super::compat::lock_is_mine(&self.0, mode as c_int)
+    }
+}

@@ -1,0 +1,104 @@
+//! Planning a query by hand, and running parts of its plan again and again with new parameters.
+
+use super::tuple::View;
+use super::value::Value;
+use super::{Datum, Oid, identity, list, memory};
+use pgrx::pg_sys::{self, PlanState, Query, QueryDesc, TupleTableSlot};
+use std::ffi::{c_char, c_int};
+use std::ptr::null_mut;
+
+/// Resolves the names as a superuser, which runs no one's code; privileges are checked when the plan starts.
+///
+/// # Safety
+/// `text` is a C string with one statement that has no literal of a user's type.
+pub unsafe fn analyze(text: *const c_char, types: &[Oid]) -> *mut Query {
+    // SAFETY: the caller's promise.
+    identity::as_owner(|| unsafe {
+        pg_sys::parse_analyze_fixedparams(
+            list::nth(pg_sys::pg_parse_query(text), 1),
+            text,
+            types.as_ptr(),
+            types.len() as c_int,
+            null_mut(),
+        )
+    })
+}
+
+/// Makes `view` the active snapshot until [`finish`].
+///
+/// # Safety
+/// The plan takes parameters of these types, and outlives the result, as do the text and the snapshot.
+pub unsafe fn start(
+    plan: *mut pg_sys::PlannedStmt,
+    text: *const c_char,
+    types: &[Oid],
+    view: View,
+) -> *mut QueryDesc {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let parameters = pg_sys::makeParamList(types.len() as c_int);
+        for (parameter, &ptype) in
+            (*parameters).params.as_mut_slice(types.len()).iter_mut().zip(types)
+        {
+            *parameter =
+                pg_sys::ParamExternData { value: Datum::null(), isnull: true, pflags: 0, ptype };
+        }
+        pg_sys::PushActiveSnapshot(view.raw());
+        let query = pg_sys::CreateQueryDesc(
+            plan,
+            text,
+            view.raw(),
+            null_mut(),
+            pg_sys::None_Receiver,
+            parameters,
+            null_mut(),
+            0,
+        );
+        pg_sys::ExecutorStart(query, 0);
+        query
+    }
+}
+
+/// # Safety
+/// The query is running, and the values have its parameters' types from `first` on.
+pub unsafe fn bind(query: *mut QueryDesc, first: usize, values: impl Iterator<Item = Value>) {
+    // SAFETY: the caller's promise.
+    let parameters =
+        unsafe { (*(*query).params).params.as_mut_slice((*(*query).params).numParams as usize) };
+    for (parameter, value) in parameters[first..].iter_mut().zip(values) {
+        (parameter.value, parameter.isnull) = (value.unwrap_or(Datum::null()), value.is_none());
+    }
+}
+
+/// Starts a node over, and returns its first row.
+///
+/// # Safety
+/// The node belongs to the running query.
+pub unsafe fn first_row(
+    query: *mut QueryDesc,
+    node: *mut PlanState,
+) -> Option<*mut TupleTableSlot> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let next_row = (*node).ExecProcNodeReal.expect("a node that can run");
+        let row = memory::within((*(*query).estate).es_query_cxt, || {
+            pg_sys::ExecReScan(node);
+            pg_sys::ffi::pg_guard_ffi_boundary(|| next_row(node))
+        });
+        row.as_ref().filter(|row| row.tts_flags & pg_sys::TTS_FLAG_EMPTY as u16 == 0).map(|_| row)
+    }
+}
+
+/// # Safety
+/// The query is running, and is not used again.
+pub unsafe fn finish(query: *mut QueryDesc) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let parameters = (*query).params;
+        pg_sys::ExecutorFinish(query);
+        pg_sys::ExecutorEnd(query);
+        pg_sys::FreeQueryDesc(query);
+        pg_sys::pfree(parameters.cast());
+        pg_sys::PopActiveSnapshot();
+    }
+}

@@ -1,0 +1,292 @@
+//! Rows in memory, their addresses, and the snapshots that see them.
+
+use super::Datum;
+use super::function::split;
+use super::relation::Rel;
+use super::value::{FromSql, Value};
+use pgrx::pg_sys::{self, ItemPointerData};
+
+// Unguarded, as it runs for each row and fails only for a column that is not there.
+unsafe extern "C-unwind" {
+    fn slot_getsomeattrs_int(slot: *mut pg_sys::TupleTableSlot, count: std::ffi::c_int);
+}
+
+/// A value for each column of a row type, dropped ones included.
+pub type Row = Vec<Value>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Tid {
+    pub block: u32,
+    pub offset: u16,
+}
+
+impl From<ItemPointerData> for Tid {
+    #[inline]
+    fn from(pointer: ItemPointerData) -> Self {
+        Self {
+            block: u32::from(pointer.ip_blkid.bi_hi) << 16 | u32::from(pointer.ip_blkid.bi_lo),
+            offset: pointer.ip_posid,
+        }
+    }
+}
+
+impl From<Tid> for ItemPointerData {
+    #[inline]
+    fn from(tid: Tid) -> Self {
+        Self {
+            ip_blkid: pg_sys::BlockIdData {
+                bi_hi: (tid.block >> 16) as u16,
+                bi_lo: tid.block as u16,
+            },
+            ip_posid: tid.offset,
+        }
+    }
+}
+
+impl FromSql for Tid {
+    unsafe fn from_datum(datum: Datum) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { *datum.cast_mut_ptr::<ItemPointerData>() }.into()
+    }
+}
+
+/// A slot that someone else owns. What is read from it lives until it is filled again.
+#[derive(Clone, Copy)]
+pub struct Slot(*mut pg_sys::TupleTableSlot);
+
+impl Slot {
+    /// # Safety
+    /// The slot outlives the result.
+    pub unsafe fn from_raw(slot: *mut pg_sys::TupleTableSlot) -> Self {
+        Self(slot)
+    }
+
+    pub fn raw(self) -> *mut pg_sys::TupleTableSlot {
+        self.0
+    }
+
+    #[inline]
+    pub fn get(self, position: usize) -> Value {
+        // SAFETY: Postgres checks the position while it deforms the tuple that far.
+        unsafe {
+            if ((*self.0).tts_nvalid as usize) <= position {
+                slot_getsomeattrs_int(self.0, position as i32 + 1);
+            }
+            (!*(*self.0).tts_isnull.add(position)).then(|| *(*self.0).tts_values.add(position))
+        }
+    }
+
+    /// `T` must stand for the column's SQL type, and be an `Option` if it can be NULL.
+    #[inline]
+    pub fn read<T: FromSql>(self, position: usize) -> T {
+        // SAFETY: the caller names the type of one of ramal's own columns.
+        unsafe { T::from_sql(self.get(position)) }.expect("a column that is not NULL")
+    }
+
+    /// Leaves room for one more value.
+    pub fn row(self) -> Row {
+        // SAFETY: a slot has its descriptor.
+        let width = unsafe { (*(*self.0).tts_tupleDescriptor).natts as usize };
+        let mut row = Vec::with_capacity(width + 1);
+        if width > 0 {
+            self.get(width - 1);
+        }
+        row.extend((0..width).map(|position| self.get(position)));
+        row
+    }
+
+    pub fn tid(self) -> Tid {
+        // SAFETY: the slot is live.
+        unsafe { (*self.0).tts_tid.into() }
+    }
+
+    /// The transaction that wrote the row of a heap.
+    pub fn writer(self) -> pg_sys::TransactionId {
+        // SAFETY: a heap's slot holds a heap tuple.
+        unsafe {
+            pg_sys::HeapTupleHeaderGetXmin(
+                (*pg_sys::ExecFetchSlotHeapTuple(self.0, false, std::ptr::null_mut())).t_data,
+            )
+        }
+    }
+}
+
+/// A slot for the rows of a table.
+pub struct OwnedSlot(Slot);
+
+impl OwnedSlot {
+    pub fn new(table: Rel) -> Self {
+        // SAFETY: the table is open.
+        Self(Slot(unsafe { pg_sys::table_slot_create(table.raw(), std::ptr::null_mut()) }))
+    }
+
+    pub fn store(&self, table: Rel, row: &[Value]) -> Slot {
+        // SAFETY: the slot copies the tuple and frees it.
+        unsafe { pg_sys::ExecForceStoreHeapTuple(form(table, row), self.0.0, true) };
+        self.0
+    }
+}
+
+impl std::ops::Deref for OwnedSlot {
+    type Target = Slot;
+    fn deref(&self) -> &Slot {
+        &self.0
+    }
+}
+
+impl Drop for OwnedSlot {
+    fn drop(&mut self) {
+        // After an error, its resource owner gives back its pins.
+        if !std::thread::panicking() {
+            // SAFETY: made in `new`, and dropped only here.
+            unsafe { pg_sys::ExecDropSingleTupleTableSlot(self.0.0) }
+        }
+    }
+}
+
+/// A tuple of the table's row type, in the current memory context. Values past its width are ignored.
+pub fn form(table: Rel, row: &[Value]) -> pg_sys::HeapTuple {
+    let (mut datums, mut nulls) = split(&row[..table.width()]);
+    // SAFETY: there is a value for each column.
+    unsafe { pg_sys::heap_form_tuple(table.shape(), datums.as_mut_ptr(), nulls.as_mut_ptr()) }
+}
+
+/// Like [`form`], with no value left in a TOAST table.
+pub fn form_flat(table: Rel, row: &[Value]) -> pg_sys::HeapTuple {
+    let mut row = row.to_vec();
+    for column in table.columns() {
+        let value = &mut row[column.position];
+        if column.is_out_of_line(*value) {
+            // SAFETY: the value is of variable length.
+            *value =
+                value.map(|datum| unsafe { pg_sys::detoast_attr(datum.cast_mut_ptr()) }.into());
+        }
+    }
+    form(table, &row)
+}
+
+/// A row that outlives the slot and the memory context that it came from.
+pub struct KeptRow {
+    row: Row,
+    _bytes: Vec<u64>,
+}
+
+impl KeptRow {
+    /// Values past the table's width must be passed by value.
+    pub fn new(table: Rel, row: &[Value]) -> Self {
+        let width = table.width();
+        let (mut datums, mut nulls) = (vec![Datum::null(); width], vec![false; width]);
+        // SAFETY: the copy has the tuple's length and alignment, and the datums point into it.
+        let bytes = unsafe {
+            let formed = form(table, row);
+            let length = (*formed).t_len as usize;
+            let mut bytes = vec![0_u64; length.div_ceil(8)];
+            bytes
+                .as_mut_ptr()
+                .cast::<u8>()
+                .copy_from_nonoverlapping((*formed).t_data.cast(), length);
+            let mut copy = pg_sys::HeapTupleData { t_data: bytes.as_mut_ptr().cast(), ..*formed };
+            pg_sys::heap_freetuple(formed);
+            pg_sys::heap_deform_tuple(
+                &mut copy,
+                table.shape(),
+                datums.as_mut_ptr(),
+                nulls.as_mut_ptr(),
+            );
+            bytes
+        };
+        let kept = datums.into_iter().zip(nulls).map(|(datum, null)| (!null).then_some(datum));
+        Self { row: kept.chain(row[width..].iter().copied()).collect(), _bytes: bytes }
+    }
+}
+
+impl std::ops::Deref for KeptRow {
+    type Target = [Value];
+    fn deref(&self) -> &[Value] {
+        &self.row
+    }
+}
+
+/// Which row versions a scan returns.
+#[derive(Clone, Copy, PartialEq)]
+pub struct View(pg_sys::Snapshot);
+
+impl View {
+    /// # Safety
+    /// The snapshot outlives the result.
+    pub unsafe fn from_raw(snapshot: pg_sys::Snapshot) -> Self {
+        Self(snapshot)
+    }
+
+    /// All that is committed at the instant that a row is read, and this transaction's own writes.
+    pub fn now() -> Self {
+        Self(&raw mut pg_sys::SnapshotSelfData)
+    }
+
+    /// That of the running statement, if it has one. Valid while that statement runs.
+    pub fn active() -> Option<Self> {
+        // SAFETY: reads the backend's state.
+        unsafe { pg_sys::ActiveSnapshotSet().then(|| Self(pg_sys::GetActiveSnapshot())) }
+    }
+
+    pub fn any_version() -> Self {
+        Self(&raw mut pg_sys::SnapshotAnyData)
+    }
+
+    pub fn raw(self) -> pg_sys::Snapshot {
+        self.0
+    }
+
+    /// Whether the transaction had not yet committed when this snapshot was taken.
+    pub fn predates(self, transaction: pg_sys::TransactionId) -> bool {
+        // SAFETY: the snapshot is live.
+        unsafe {
+            (*self.0).snapshot_type == pg_sys::SnapshotType::SNAPSHOT_MVCC
+                && pg_sys::TransactionIdIsNormal(transaction)
+                && !pg_sys::TransactionIdIsCurrentTransactionId(transaction)
+                && pg_sys::XidInMVCCSnapshot(transaction, self.0)
+        }
+    }
+}
+
+/// A snapshot that holds still until it is dropped.
+pub struct Snapshot(View);
+
+impl Snapshot {
+    /// All that is committed now, at any isolation level.
+    pub fn latest() -> Self {
+        // SAFETY: registering copies it.
+        Self(View(unsafe { pg_sys::RegisterSnapshot(pg_sys::GetLatestSnapshot()) }))
+    }
+
+    /// What the transaction's next statement would see.
+    pub fn next_statement() -> Self {
+        super::backend::next_command();
+        // SAFETY: registering copies it.
+        Self(View(unsafe { pg_sys::RegisterSnapshot(pg_sys::GetTransactionSnapshot()) }))
+    }
+
+    pub fn view(&self) -> View {
+        self.0
+    }
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // SAFETY: registered once, under the resource owner that is current again.
+            unsafe { pg_sys::UnregisterSnapshot(self.0.0) }
+        }
+    }
+}
+
+/// Between the transactions of a concurrent DDL statement there is no snapshot, and TOAST needs one.
+pub fn with_active_snapshot<T>(body: impl FnOnce() -> T) -> T {
+    // SAFETY: pushed and popped in turn; an abort pops it too.
+    unsafe {
+        pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
+        let result = body();
+        pg_sys::PopActiveSnapshot();
+        result
+    }
+}
