@@ -424,3 +424,24 @@ pub unsafe fn drop_permissions(query: *mut pg_sys::Query, entry: *mut pg_sys::Ra
         }
     }
 }
+
+/// Makes an expanded view a plain subquery, whose rows need not have the view's type. Its lock and its
+/// privileges are still checked: on 15 through the subquery itself, later through an entry of their own.
+pub fn forget_view(query: &mut pg_sys::Query, entry: &mut pg_sys::RangeTblEntry) {
+    #[cfg(feature = "pg15")]
+    let _ = query;
+    #[cfg(not(feature = "pg15"))]
+    if entry.relid != Oid::INVALID {
+        let view = pg_sys::RangeTblEntry {
+            rtekind: pg_sys::RTEKind::RTE_RELATION,
+            subquery: null_mut(),
+            security_barrier: false,
+            inh: false,
+            ..*entry
+        };
+        // SAFETY: appends to the query's own list.
+        query.rtable = unsafe { pg_sys::lappend(query.rtable, super::memory::boxed(view).cast()) };
+        (entry.perminfoindex, entry.relkind, entry.rellockmode) = (0, 0, 0);
+    }
+    entry.relid = Oid::INVALID;
+}

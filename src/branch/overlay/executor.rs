@@ -282,7 +282,7 @@ unsafe fn after_start(query: &mut QueryDesc, prepared: Option<bool>) {
             fetch_every_block(query.planstate, std::ptr::null_mut());
         }
         if tracks_reads(&branch) {
-            let sources = writers.iter().map(|&writer| (*writer).ps.lefttree);
+            let sources = writers.iter().map(|&writer| source_of(&*writer));
             let subplans = list::pointers::<PlanState>(state.es_subplanstates);
             [query.planstate]
                 .into_iter()
@@ -300,6 +300,21 @@ unsafe fn after_start(query: &mut QueryDesc, prepared: Option<bool>) {
             }
             logged.begin(std::ptr::from_mut(query) as usize, &branch);
         }
+    }
+}
+
+/// The node whose rows a write is made from. For an INSERT that is its SELECT.
+unsafe fn source_of(writer: &ModifyTableState) -> *mut PlanState {
+    // SAFETY: the caller passes an initialized node, and the cast follows its tag.
+    unsafe {
+        let mut below =
+            std::iter::successors(writer.ps.lefttree.as_mut(), |node| node.lefttree.as_mut());
+        let select = below
+            .find(|node| node.type_ == NodeTag::T_SubqueryScanState)
+            .filter(|_| writer.operation == CmdType::CMD_INSERT);
+        select.map_or(writer.ps.lefttree, |scan| {
+            (*std::ptr::from_mut(scan).cast::<pg_sys::SubqueryScanState>()).subplan
+        })
     }
 }
 

@@ -82,7 +82,12 @@ unsafe extern "C-unwind" fn replace_notify(node: *mut Node, replacement: *mut c_
         match node.as_ref().map(|node| node.type_) {
             None => return false,
             Some(NodeTag::T_Query) => {
-                return pg_sys::query_tree_walker(node.cast(), Some(replace_notify), replacement, 0);
+                return pg_sys::query_tree_walker(
+                    node.cast(),
+                    Some(replace_notify),
+                    replacement,
+                    0,
+                );
             }
             Some(NodeTag::T_FuncExpr) => {
                 let function = &mut (*node.cast::<pg_sys::FuncExpr>()).funcid;

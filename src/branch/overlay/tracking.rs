@@ -76,7 +76,10 @@ unsafe fn sources(query: &mut Query, outer: &mut Vec<*mut Query>) -> Vec<*mut Va
             if query.hasSubLinks {
                 mark_subqueries(query.targetList.cast(), std::ptr::from_mut(outer).cast());
             }
-            walk(query, query.jointree.cast(), &mut Vec::new(), outer, &mut columns);
+            match query.commandType {
+                CmdType::CMD_INSERT => mark_source(query, outer),
+                _ => walk(query, query.jointree.cast(), &mut Vec::new(), outer, &mut columns),
+            }
         }
         outer.pop();
         // Rows that DISTINCT folds together are told apart only by their keys.
@@ -95,6 +98,30 @@ unsafe fn sources(query: &mut Query, outer: &mut Vec<*mut Query>) -> Vec<*mut Va
         );
     }
     columns
+}
+
+/// The executor cannot take junk columns into an INSERT, so they end in its SELECT, which stays a plan of its own.
+unsafe fn mark_source(insert: &Query, outer: &mut Vec<*mut Query>) {
+    // SAFETY: each cast follows its tag.
+    unsafe {
+        let items: Vec<*mut Node> = list::pointers((*insert.jointree).fromlist).collect();
+        let [item] = items[..] else { return };
+        let index = ((*item).type_ == NodeTag::T_RangeTblRef)
+            .then(|| (*item.cast::<pg_sys::RangeTblRef>()).rtindex);
+        let Some(select) = index.and_then(|index| {
+            (*list::nth::<RangeTblEntry>(insert.rtable, index as usize)).subquery.as_mut()
+        }) else {
+            return;
+        };
+        mark(select, outer);
+        if select.limitOffset.is_null()
+            && list::pointers::<TargetEntry>(select.targetList).any(|column| marks_a_row(&*column))
+        {
+            select.limitOffset =
+                pg_sys::makeConst(pg_sys::INT8OID, -1, Oid::INVALID, 8, 0.into(), false, true)
+                    .cast();
+        }
+    }
 }
 
 unsafe fn selects_key(query: &Query, source: &Var) -> bool {
@@ -267,6 +294,7 @@ unsafe fn extend(
         if addresses.is_empty() {
             return Vec::new();
         }
+        compat::forget_view(query, &mut *entry);
         let mut values: Vec<*mut pg_sys::Expr> =
             addresses.iter().map(|&column| column.cast()).collect();
         // A reference to the whole row must not grow, so it gets a column that holds the row as it was.
