@@ -9,6 +9,8 @@
 
 mod api;
 mod branch;
+mod arcadedb;
+mod mirror;
 mod pg;
 
 use pg::{Code, Error};
@@ -28,5 +30,6 @@ extern "C-unwind" fn _PG_init() {
         }
         pg::faults::define_setting();
         branch::init();
+        mirror::init();
     });
 }

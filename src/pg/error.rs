@@ -27,6 +27,7 @@ impl Code {
     pub const MIRROR_HALTED: Self = Self("RM005");
     pub const MIRROR_TIMEOUT: Self = Self("RM006");
     pub const WARNING: Self = Self("01000");
+    pub const SINK_UNAVAILABLE: Self = Self("08006");
     pub const UNSUPPORTED: Self = Self("0A000");
     pub const BAD_ARGUMENT: Self = Self("22023");
     pub const UNIQUE_VIOLATION: Self = Self("23505");
@@ -37,6 +38,7 @@ impl Code {
     pub const LIMIT: Self = Self("54000");
     pub const PREREQUISITE: Self = Self("55000");
     pub const LOCK_NOT_AVAILABLE: Self = Self("55P03");
+    pub const SINK_FAILED: Self = Self("58000");
     pub const INTERNAL: Self = Self("XX000");
 
     pub fn packed(self) -> c_int {

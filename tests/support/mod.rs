@@ -9,7 +9,9 @@
 mod arcadedb;
 mod cluster;
 mod database;
+mod graph;
 mod process;
+mod proxy;
 mod random;
 mod server;
 mod session;
@@ -18,9 +20,11 @@ mod wait;
 pub use arcadedb::{ArcadeDb, ArcadeEndpoint};
 pub use cluster::Cluster;
 pub use database::{Database, Role};
+pub use graph::Graph;
 pub use process::{
     output, peak_memory_during, private_memory, sandbox, scratch_directory, signal, skip,
 };
+pub use proxy::{Proxy, ProxyFault};
 pub use random::{Rng, for_each_seed, soaking};
 pub use server::Server;
 pub use session::{Background, Outcome, Session, SqlError};

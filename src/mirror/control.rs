@@ -1,0 +1,69 @@
+//! The one row of `ramal.mirror_control`: what must outlast the worker but does not belong in the graph.
+
+use super::fault::Fault;
+use crate::pg::spi;
+use crate::pg::value::Jsonb;
+use crate::pg::wal::Lsn;
+
+pub struct Control {
+    pub halt: Option<Fault>,
+    /// Names the checkpoint that this database wrote.
+    pub lineage: Option<String>,
+    /// Where the WAL stood when the mirror gave its slot up, which then still vouched for the checkpoint.
+    pub released_at: Option<Lsn>,
+    pub resync: bool,
+    pub take_over: bool,
+}
+
+pub fn read() -> Control {
+    let query = spi::catalog(
+        "SELECT halt, lineage, released_at, resync, take_over FROM ramal.mirror_control",
+    );
+    let control = query.first(|row| Control {
+        halt: row.get::<Option<Jsonb>>(0).and_then(|halt| serde_json::from_str(&halt.0).ok()),
+        lineage: row.get(1),
+        released_at: row.get(2),
+        resync: row.get(3),
+        take_over: row.get(4),
+    });
+    control.expect("the row of ramal.mirror_control")
+}
+
+pub fn halt(fault: &Fault) {
+    let halt = Jsonb(serde_json::to_string(fault).expect("a fault as JSON"));
+    spi::catalog("UPDATE ramal.mirror_control SET halt = $1, take_over = false").bind(halt).run();
+}
+
+pub fn resume() {
+    spi::catalog("UPDATE ramal.mirror_control SET halt = NULL WHERE halt IS NOT NULL").run();
+}
+
+pub fn request_resync(take_over: bool) {
+    spi::catalog("UPDATE ramal.mirror_control SET resync = true, take_over = $1")
+        .bind(take_over)
+        .run();
+}
+
+pub fn set_lineage(lineage: Option<&str>) {
+    spi::catalog("UPDATE ramal.mirror_control SET lineage = $1").bind(lineage).run();
+}
+
+pub fn release(at: Lsn) {
+    spi::catalog("UPDATE ramal.mirror_control SET released_at = $1").bind(at).run();
+}
+
+/// The graph's ledger now says that it starts afresh, or the graph is no longer this database's.
+pub fn clear_requests() {
+    spi::catalog(
+        "UPDATE ramal.mirror_control SET resync = false, take_over = false, released_at = NULL",
+    )
+    .run();
+}
+
+pub fn has_mappings() -> bool {
+    spi::catalog("SELECT EXISTS (SELECT FROM ramal.mirror_mappings)").value()
+}
+
+pub fn database_name() -> String {
+    spi::catalog("SELECT current_database()::text").value()
+}

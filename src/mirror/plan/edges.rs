@@ -1,0 +1,185 @@
+//! The steps that keep edges true to foreign keys. Each acts on a vertex `n`, and begins with WITH.
+
+use super::cypher::{self, cells, fields, join, leading, node, only_if, set, with_values};
+use crate::arcadedb::cypher_name as name;
+use crate::mirror::model::{Link, Model, Reference, Table};
+
+/// A way in which rows point at a table.
+#[derive(Clone, Copy)]
+pub enum Inbound<'a> {
+    Link(&'a Link),
+    /// A join table, by position, and one of its ends.
+    End(usize, usize),
+}
+
+impl<'a> Inbound<'a> {
+    pub fn source(self) -> usize {
+        match self {
+            Self::Link(link) => link.child,
+            Self::End(table, _) => table,
+        }
+    }
+
+    pub fn reference(self, model: &'a Model) -> &'a Reference {
+        match self {
+            Self::Link(link) => &link.to,
+            Self::End(table, end) => &ends(&model.tables[table])[end],
+        }
+    }
+
+    /// Takes the edges away from the parent `n`, and leaves what they came from waiting.
+    pub fn release(self, model: &Model) -> String {
+        let source = &model.tables[self.source()];
+        match self {
+            Self::Link(link) => {
+                let mark = set("m", &link.markers, fields("m", &source.names(&link.to.properties)));
+                format!(
+                    "WITH n MATCH (n)<-[e:{}]-(m:{}) {mark} DELETE e",
+                    name(&link.label),
+                    name(&source.label)
+                )
+            }
+            Self::End(_, 0) => {
+                format!("WITH n MATCH (n)-[e:{}]->() {}", name(&source.label), park(source))
+            }
+            Self::End(..) => {
+                format!("WITH n MATCH (n)<-[e:{}]-() {}", name(&source.label), park(source))
+            }
+        }
+    }
+
+    /// Gives the parent `n` whatever was waiting for it.
+    pub fn adopt(self, model: &Model) -> String {
+        let (source, to) = (&model.tables[self.source()], self.reference(model));
+        let (with, values) =
+            with_values("n", fields("n", &model.tables[to.parent].names(&to.referenced)));
+        match self {
+            Self::Link(link) => {
+                let waiting = node("m", &source.label, &link.markers, values);
+                format!(
+                    "{with} MATCH {waiting} CREATE (m)-[:{}]->(n) {}",
+                    name(&link.label),
+                    unmark("m", link)
+                )
+            }
+            Self::End(..) => {
+                let waiting =
+                    node("o", &source.orphan_label(), &source.names(&to.properties), values);
+                format!("{with} MATCH {waiting} {}", unpark(model, source))
+            }
+        }
+    }
+}
+
+fn unmark(variable: &str, link: &Link) -> String {
+    set(variable, &link.markers, std::iter::repeat("null".into()))
+}
+
+/// The parent that `to` names by `values`.
+fn parent(
+    model: &Model,
+    variable: &str,
+    to: &Reference,
+    values: impl IntoIterator<Item = String>,
+) -> String {
+    let table = &model.tables[to.parent];
+    node(variable, &table.label, &table.names(&to.referenced), values)
+}
+
+/// Finds the parent `p` of the child `n`, with MATCH or OPTIONAL MATCH. Also returns the key's values.
+pub fn find_parent(model: &Model, link: &Link, verb: &str) -> (String, Vec<String>) {
+    let (with, values) =
+        with_values("n", fields("n", &model.tables[link.child].names(&link.to.properties)));
+    (format!("{with} {verb} {}", parent(model, "p", &link.to, values.clone())), values)
+}
+
+/// Gives the child `n`, which has no such edge yet, its edge or its marker.
+pub fn attach(model: &Model, link: &Link) -> String {
+    let (find, values) = find_parent(model, link, "OPTIONAL MATCH");
+    let mark = only_if("p IS NULL", &set("n", &link.markers, values));
+    format!("{find} {mark} WITH n, p WHERE p IS NOT NULL CREATE (n)-[:{}]->(p)", name(&link.label))
+}
+
+/// A list with one boolean for each such edge of the child `n`: whether it leads to the right parent.
+pub fn verdicts(model: &Model, link: &Link) -> String {
+    let parent = &model.tables[link.to.parent];
+    let wanted = fields("n", &model.tables[link.child].names(&link.to.properties));
+    let equal = fields("q", &parent.names(&link.to.referenced)).into_iter().zip(wanted);
+    let equal = join(equal.map(|(found, wanted)| format!("{found} = {wanted}")), " AND ");
+    format!(
+        "[(n)-[:{}]->(q) | coalesce(q:{} AND {equal}, false)]",
+        name(&link.label),
+        name(&parent.label)
+    )
+}
+
+/// Puts the edge of the child `n` right. One that is right stays: removing it costs the parent's degree.
+pub fn mend(model: &Model, link: &Link) -> String {
+    let (verdicts, detach) = (verdicts(model, link), detach(&link.label));
+    format!(
+        "WITH n WHERE {verdicts} <> [true] CALL {{ {detach} }} {} {}",
+        unmark("n", link),
+        attach(model, link)
+    )
+}
+
+pub fn detach(label: &str) -> String {
+    format!("WITH n MATCH (n)-[e:{}]->() DELETE e", name(label))
+}
+
+pub fn ends(join_table: &Table) -> &[Reference; 2] {
+    join_table.ends.as_ref().expect("a join table")
+}
+
+/// Finds the ends `a` and `b` that a row of a join table names, with MATCH or OPTIONAL MATCH.
+pub fn find_ends(model: &Model, table: &Table, verb: &str) -> String {
+    let [a, b] = [("a", 0), ("b", 1)].map(|(variable, end)| {
+        let to = &ends(table)[end];
+        parent(model, variable, to, cells(to.properties.iter().copied()))
+    });
+    format!("{verb} {a} {verb} {b}")
+}
+
+/// Finds the edge `e` for a row of a join table. Cypher uses no index on edges.
+pub fn find_edge(model: &Model, table: &Table) -> String {
+    format!("{} MATCH (a)-[e:{}]->(b)", find_ends(model, table, "MATCH"), name(&table.label))
+}
+
+/// Turns the edge `e` into a waiting vertex.
+pub fn park(table: &Table) -> String {
+    let names = leading(table, table.properties.len());
+    format!("CREATE {} DELETE e", node("", &table.orphan_label(), &names, fields("e", &names)))
+}
+
+/// Turns the waiting vertex `o` into an edge, if both of its ends are there.
+pub fn unpark(model: &Model, table: &Table) -> String {
+    let [from, to] = ends(table);
+    let wanted = [from, to].map(|end| fields("o", &table.names(&end.properties))).concat();
+    let (with, mut values) = with_values("o", wanted);
+    let b = parent(model, "b", to, values.split_off(from.properties.len()));
+    let a = parent(model, "a", from, values);
+    let names = leading(table, table.properties.len());
+    let edge = format!("[:{} {}]", name(&table.label), cypher::map(&names, fields("o", &names)));
+    format!("{with} MATCH {a} MATCH {b} CREATE (a)-{edge}->(b) DELETE o")
+}
+
+/// Writes a row of a join table with CREATE or MERGE, as the edge or the waiting vertex `n`, then runs `update`.
+pub fn write_join_row(
+    model: &Model,
+    table: &Table,
+    verb: &str,
+    properties: &str,
+    update: &str,
+) -> String {
+    let waiting = if properties.is_empty() {
+        cypher::keyed(table, &table.orphan_label())
+    } else {
+        format!("(n:{} {properties})", name(&table.orphan_label()))
+    };
+    format!(
+        "{} {} WITH r, a, b WHERE a IS NOT NULL AND b IS NOT NULL {verb} (a)-[n:{} {properties}]->(b) {update}",
+        find_ends(model, table, "OPTIONAL MATCH"),
+        only_if("a IS NULL OR b IS NULL", &format!("{verb} {waiting} {update}")),
+        name(&table.label),
+    )
+}

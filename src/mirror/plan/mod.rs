@@ -1,0 +1,38 @@
+//! From row changes to ArcadeDB statements. Plain Rust.
+//!
+//! After each batch an edge exists exactly where a foreign key matches a row, in whatever order the rows
+//! came. A child without its parent carries a marker, and a join row without an end waits as a vertex.
+//! A parent that leaves *releases* its children into that state, and one that arrives *adopts* them.
+
+mod batch;
+mod changes;
+mod cypher;
+mod edges;
+mod repair;
+mod row;
+mod schema;
+
+pub use batch::{Batch, Change};
+pub use changes::{Planner, Scope};
+pub use row::{Row, Rows};
+pub use schema::Layout;
+
+/// Cypher that returns nothing. With `rows`, it runs once for each of them, as `r`.
+pub struct Clause {
+    pub text: String,
+    pub rows: Option<Rows>,
+}
+
+impl Clause {
+    pub fn bytes(&self) -> usize {
+        self.rows.as_ref().map_or(0, |rows| rows.json().len())
+    }
+
+    fn each(rows: Rows, text: String) -> Self {
+        Self { text, rows: Some(rows) }
+    }
+
+    fn once(text: String) -> Self {
+        Self { text, rows: None }
+    }
+}

@@ -1,0 +1,193 @@
+//! Writing to the graph. Every commit moves the checkpoint in the same ArcadeDB transaction, behind its fence.
+//!
+//! Requests are built here and sent by a helper thread, so the next is ready when one returns.
+
+pub mod checkpoint;
+mod connection;
+mod requests;
+
+pub use checkpoint::Checkpoint;
+pub use connection::Connection;
+pub use requests::drafts;
+
+use super::board::{Post, Ticket};
+use super::courier::{Courier, Receipt};
+use super::decode::Position;
+use super::fault::{Fault, Result};
+use super::ledger::Ledger;
+use super::plan::Clause;
+use crate::arcadedb::{Body, Client};
+use crate::pg::faults;
+use crate::pg::value::Timestamp;
+use crate::pg::wal::{self, Lsn};
+use checkpoint::Progress;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// One on the wire, and one ready.
+const MAX_FLIGHTS: usize = 2;
+
+/// What a write holds, for the counters and for a fault's report.
+#[derive(Clone, Copy, Default)]
+pub struct Contents {
+    pub transactions: u64,
+    pub rows: u64,
+    pub last_commit: Option<Timestamp>,
+    pub relation: Option<u32>,
+    /// Answered once the write is durable.
+    pub ticket: Ticket,
+}
+
+struct Flight {
+    receipt: Receipt<()>,
+    lsn: Lsn,
+    commits: bool,
+    contents: Contents,
+}
+
+pub struct Sink {
+    courier: Courier<Connection>,
+    post: &'static Post,
+    /// As it will be when all that was sent has committed.
+    progress: Progress,
+    durable: Lsn,
+    /// Goes into the checkpoint with the next commit.
+    pub complete: bool,
+    staged: Vec<Body>,
+    flights: VecDeque<Flight>,
+}
+
+impl Sink {
+    pub fn new(courier: Courier<Connection>, post: &'static Post, progress: Progress) -> Self {
+        let (durable, complete) = (progress.lsn, progress.complete);
+        Self {
+            courier,
+            post,
+            progress,
+            durable,
+            complete,
+            staged: Vec::new(),
+            flights: VecDeque::new(),
+        }
+    }
+
+    /// Of the last commit that was sent.
+    pub fn position(&self) -> Position {
+        self.progress.position()
+    }
+
+    pub fn durable(&self) -> Lsn {
+        self.durable
+    }
+
+    /// Adds a statement to the next commit.
+    pub fn stage(&mut self, body: Body) {
+        self.staged.push(body);
+    }
+
+    pub fn stage_ledger(&mut self, ledger: &Ledger) {
+        self.stage(checkpoint::write_ledger(ledger));
+    }
+
+    /// Sends a part of the transaction that ends at `lsn`, to be committed later.
+    pub fn draft(&mut self, clauses: &[Clause], lsn: Lsn, contents: Contents) -> Result<()> {
+        let bodies = drafts(clauses);
+        self.make_room(MAX_FLIGHTS - 1)?;
+        let receipt = self.courier.submit(move |connection| connection.draft(&bodies));
+        self.flights.push_back(Flight { receipt, lsn, commits: false, contents });
+        Ok(())
+    }
+
+    pub fn roll_back(&mut self) -> Result<()> {
+        self.finish()?;
+        self.courier.call(|connection| Ok(connection.roll_back()))
+    }
+
+    /// Sends these clauses, with all that was drafted or staged, and moves the checkpoint to `position`.
+    pub fn commit(
+        &mut self,
+        clauses: &[Clause],
+        position: Position,
+        contents: Contents,
+    ) -> Result<()> {
+        let next = self.progress.next(position, self.complete, wal::timeline());
+        let mut groups = requests::groups(clauses);
+        let fenced = requests::body(&checkpoint::fence(), groups.pop().unwrap_or_default());
+        let fenced =
+            fenced.bind("old", (self.progress.stamp, self.progress.lsn)).bind("new", &next);
+        let mut bodies = std::mem::take(&mut self.staged);
+        bodies.extend(requests::unfenced(&groups));
+        self.make_room(MAX_FLIGHTS - 1)?;
+        faults::point("mirror_before_commit");
+        let stamp = next.stamp;
+        let receipt =
+            self.courier.submit(move |connection| connection.commit(&bodies, &fenced, stamp));
+        self.flights.push_back(Flight { receipt, lsn: position.end, commits: true, contents });
+        self.progress = next;
+        Ok(())
+    }
+
+    /// A commit that leaves the checkpoint's position as it is.
+    pub fn write(&mut self, clauses: &[Clause]) -> Result<()> {
+        self.commit(clauses, self.position(), Contents::default())
+    }
+
+    /// Takes note of the writes that have returned, and tells whether all have.
+    pub fn is_idle(&mut self) -> Result<bool> {
+        while let Some(outcome) = self.flights.front().and_then(|flight| flight.receipt.collect()) {
+            self.land(outcome)?;
+        }
+        Ok(self.flights.is_empty())
+    }
+
+    pub fn finish(&mut self) -> Result<()> {
+        self.make_room(0)
+    }
+
+    /// Runs once all writes have returned.
+    pub fn call<T: Send + 'static>(
+        &mut self,
+        job: impl FnOnce(&Client) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.finish()?;
+        self.courier.call(|connection| job(&connection.client))
+    }
+
+    /// Until a write returns or the worker is woken.
+    pub fn sleep(&self, longest: Duration) {
+        self.courier.sleep(longest);
+    }
+
+    pub fn attend(&self) -> Result<()> {
+        self.courier.attend()
+    }
+
+    fn make_room(&mut self, flights: usize) -> Result<()> {
+        while self.flights.len() > flights {
+            let outcome = self.courier.wait(&self.flights[0].receipt);
+            self.land(outcome)?;
+        }
+        Ok(())
+    }
+
+    fn land(&mut self, outcome: Result<()>) -> Result<()> {
+        let Some(Flight { lsn, commits, contents, .. }) = self.flights.pop_front() else {
+            return outcome;
+        };
+        outcome.map_err(|fault| Fault { lsn: Some(lsn), relation: contents.relation, ..fault })?;
+        if commits {
+            faults::point("mirror_after_apply");
+            self.durable = lsn;
+            self.post.update(|details| {
+                details.applied = Some(lsn);
+                details.transactions_applied += contents.transactions;
+                details.rows_applied += contents.rows;
+            });
+            if self.complete {
+                self.post.note_progress(lsn, contents.last_commit);
+            }
+            self.post.answer(contents.ticket);
+        }
+        Ok(())
+    }
+}
