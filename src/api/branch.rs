@@ -127,7 +127,7 @@ sql_functions! {
     }
 
     fn ramal_claim(call) {
-        claim::keep(&lifecycle::hold(&to_change(call, rights::readable), &[Status::Open, Status::Proposed]));
+        claim::keep(lifecycle::hold(&to_change(call, rights::readable), &[Status::Open, Status::Proposed]));
         void()
     }
 

@@ -9,7 +9,7 @@ use super::record::{Branch, BranchId, FINISHED_HINT};
 use super::settings;
 use crate::pg::backend::{self, Local};
 use crate::pg::faults;
-use crate::pg::lock::{Advisory, Mode, Until};
+use crate::pg::lock::{Advisory, Mode, ReleasedOnError, Until};
 use crate::pg::relation::for_transaction;
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -62,26 +62,42 @@ pub fn while_shared<T>(branch: &Branch, body: impl FnOnce(&Branch) -> T) -> T {
     result
 }
 
+/// A branch that this transaction has claimed. Postgres reports an error before it rolls back, so a failure lets
+/// go here: whoever hears of it finds the branch open.
+pub struct Held {
+    branch: Rc<Branch>,
+    _locks: Vec<ReleasedOnError>,
+}
+
+impl std::ops::Deref for Held {
+    type Target = Branch;
+    fn deref(&self) -> &Branch {
+        &self.branch
+    }
+}
+
 /// Claims the branch until this transaction ends or fails, taking over the session's claim if there is one.
-pub fn take(branch: &Branch) -> Rc<Branch> {
+pub fn take(branch: &Branch) -> Held {
     if faults::switched_on("no_claim") {
-        return current(branch);
+        return Held { branch: current(branch), _locks: Vec::new() };
     }
     let held = is_held(branch);
     let [claim, in_use] = locks(branch);
     if !claim.try_take(Mode::Exclusive, Until::TransactionEnds) {
         refuse(branch);
     }
+    let claim = claim.released_on_error(Mode::Exclusive);
     settings::with_lock_timeout(|| in_use.wait_for(Mode::Exclusive, Until::TransactionEnds));
+    let _locks = vec![in_use.released_on_error(Mode::Exclusive), claim];
     if held {
         release(branch);
     }
-    current(branch)
+    Held { branch: current(branch), _locks }
 }
 
 /// Turns the claim that [`take`] has just made into one that outlasts the transaction.
-pub fn keep(branch: &Branch) {
-    for lock in locks(branch) {
+pub fn keep(branch: Held) {
+    for lock in locks(&branch) {
         lock.wait_for(Mode::Exclusive, Until::Released);
         lock.release(Mode::Exclusive, Until::TransactionEnds);
     }

@@ -8,10 +8,9 @@ use super::{claim, cleanup, diff::Diff, overlay, rights, session};
 use crate::pg::tuple::View;
 use crate::pg::{Oid, backend, identity, spi};
 use sha2::{Digest, Sha256};
-use std::rc::Rc;
 
 /// Claims the branch for this transaction, and ends the transaction's own work in it.
-pub fn hold(branch: &Branch, allowed: &[Status]) -> Rc<Branch> {
+pub fn hold(branch: &Branch, allowed: &[Status]) -> claim::Held {
     let branch = claim::take(branch);
     branch.require(allowed);
     if overlay::is_active_in(&branch) {

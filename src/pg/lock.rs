@@ -51,7 +51,30 @@ impl Advisory {
         unsafe { pg_sys::LockRelease(&self.0, mode as c_int, until == Until::Released) };
     }
 
+    /// For a lock that has just been taken until the transaction ends.
+    pub fn released_on_error(self, mode: Mode) -> ReleasedOnError {
+        // SAFETY: reads the backend's state.
+        ReleasedOnError { lock: self, mode, owner: unsafe { pg_sys::CurrentResourceOwner } }
+    }
+
     pub fn is_mine(&self, mode: Mode) -> bool {
         super::compat::lock_is_mine(&self.0, mode as c_int)
+    }
+}
+
+/// Gives a transaction's lock back as an error unwinds, ahead of the rollback.
+pub struct ReleasedOnError {
+    lock: Advisory,
+    mode: Mode,
+    owner: pg_sys::ResourceOwner,
+}
+
+impl Drop for ReleasedOnError {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.lock.is_mine(self.mode) {
+            // SAFETY: the owner is that of a call that is still on the stack; the rollback sets the current one anew.
+            unsafe { pg_sys::CurrentResourceOwner = self.owner };
+            self.lock.release(self.mode, Until::TransactionEnds);
+        }
     }
 }

@@ -59,6 +59,12 @@ impl Utility {
         self.node_tag() == NodeTag::T_TransactionStmt
     }
 
+    pub fn is_ddl(self) -> bool {
+        // SAFETY: the statement is live.
+        self.node_tag() == NodeTag::T_TruncateStmt
+            || unsafe { pg_sys::GetCommandLogLevel(self.0) } == pg_sys::LogStmtLevel::LOGSTMT_DDL
+    }
+
     pub fn is_copy(self) -> bool {
         self.node_tag() == NodeTag::T_CopyStmt
     }

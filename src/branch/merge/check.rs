@@ -297,13 +297,11 @@ impl<'a> Table<'a> {
     }
 }
 
-/// For a row of main's.
+/// Whether the branch has updated or deleted this row of main's.
 pub fn is_written(storage: &Storage, content: Content, view: View, row: &[Value]) -> bool {
+    let had_row = |shadow| storage.stored(shadow).image().is_some();
     storage.has_key()
-        && storage
-            .scan(Store::Shadows, view)
-            .find(&storage.prefix(content, row), |_| true)
-            .is_some()
+        && storage.scan(Store::Shadows, view).find(&storage.prefix(content, row), had_row).is_some()
 }
 
 impl StaleRow {

@@ -5,7 +5,7 @@ use super::tid::{self, Address};
 use super::{guard, write};
 use crate::branch::storage::{Storage, Store};
 use crate::pg::memory::Scratch;
-use crate::pg::tuple::{OwnedSlot, Row, Tid, View};
+use crate::pg::tuple::{OwnedSlot, Row, Tid};
 use crate::pg::value::{ToSql, Value};
 use crate::pg::{Code, Datum, Error, boundary, catalog, compat, heap, text};
 use pgrx::pg_sys::IndexUniqueCheck::{
@@ -42,7 +42,7 @@ unsafe extern "C-unwind" fn insert(
         // WITHOUT OVERLAPS passes a unique check to GiST, which leaves it to the executor.
         let is_unique = Scratch::new()
             .keep(|| entry.add(if index.is_btree { check } else { UNIQUE_CHECK_NO }, info));
-        if !is_unique && check != UNIQUE_CHECK_PARTIAL && entry.is_alive() {
+        if !is_unique && check != UNIQUE_CHECK_PARTIAL {
             entry.raise_duplicate(datums, nulls);
         }
         is_unique
@@ -170,18 +170,6 @@ impl Entry {
                     token => pg_sys::SpeculativeInsertionWait(writer, token),
                 }
             }
-        }
-    }
-
-    fn is_alive(&self) -> bool {
-        // SAFETY: the address is that of a row of the twin.
-        unsafe {
-            pg_sys::table_index_fetch_tuple_check(
-                self.storage.heap(Store::Twin).table.raw(),
-                &mut self.tid.into(),
-                View::now().raw(),
-                null_mut(),
-            )
         }
     }
 

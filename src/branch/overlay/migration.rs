@@ -2,14 +2,14 @@
 //! write outside any table.
 
 use super::side;
-use crate::branch::errors::unsupported;
+use crate::branch::errors::{denied, unsupported};
 use crate::branch::storage::follow::{self, Migration};
 use crate::branch::{confinement, schema, session};
 use crate::pg::backend::{self, Event, Local, Subtransaction};
 use crate::pg::ddl::Retyping;
 use crate::pg::relation::Open;
 use crate::pg::utility::Utility;
-use crate::pg::{Oid, boundary, catalog};
+use crate::pg::{Oid, boundary, catalog, identity};
 use pgrx::pg_sys::{self, ObjectAccessType};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -24,6 +24,8 @@ enum Change {
 }
 
 static CHANGES: Local<RefCell<Vec<(Subtransaction, Oid, Change)>>> = Local::new(Vec::new());
+/// The DDL statements that are running.
+static DDL: Local<RefCell<Vec<Subtransaction>>> = Local::new(Vec::new());
 static NEXT: Local<Cell<pg_sys::object_access_hook_type>> = Local::cell(None);
 
 pub fn install() {
@@ -45,6 +47,9 @@ unsafe extern "C-unwind" fn on_access(
             if !catalog::is_builtin(object) || WRITING_FUNCTIONS.contains(&object.to_u32()) =>
         {
             boundary(|| check_function(object))
+        }
+        ObjectAccessType::OAT_NAMESPACE_SEARCH if !DDL.borrow().is_empty() => {
+            boundary(|| protect_store(object))
         }
         ObjectAccessType::OAT_POST_CREATE
         | ObjectAccessType::OAT_POST_ALTER
@@ -90,6 +95,19 @@ fn check_function(function: Oid) {
     }
 }
 
+/// A table's owner owns its stores too, and `pg_read_all_data` would let that role name them.
+fn protect_store(searched: Oid) {
+    if schema::find().is_some_and(|schema| schema.store == searched)
+        && !identity::is_superuser(identity::current_user())
+    {
+        denied(
+            "only ramal changes the tables in ramal_store",
+            "Change the table itself; its storage follows.",
+        )
+        .raise();
+    }
+}
+
 /// A relation that is being created is not in the catalogs' view yet, and has no storage either.
 fn note(access: ObjectAccessType::Type, relation: Oid, column: i16) {
     let Some(class) =
@@ -127,8 +145,14 @@ fn note(access: ObjectAccessType::Type, relation: Oid, column: i16) {
     CHANGES.borrow_mut().push((backend::subtransaction(), relation, change));
 }
 
-/// Returns how many changes belong to the statements around this one.
-pub fn begin(statement: Utility) -> usize {
+/// How much of the two lists belongs to the statements around this one.
+#[derive(Clone, Copy)]
+pub struct Earlier {
+    changes: usize,
+    statements: usize,
+}
+
+pub fn begin(statement: Utility) -> Earlier {
     if statement.drops_extension(c"ramal")
         && schema::find().is_some()
         && catalog::owns_extension(c"ramal")
@@ -136,14 +160,19 @@ pub fn begin(statement: Utility) -> usize {
         side::step_aside();
         follow::drop_everything();
     }
-    CHANGES.borrow().len()
+    let earlier = Earlier { changes: CHANGES.borrow().len(), statements: DDL.borrow().len() };
+    if statement.is_ddl() {
+        DDL.borrow_mut().push(backend::subtransaction());
+    }
+    earlier
 }
 
-pub fn end(statement: Utility, earlier: usize) {
-    if CHANGES.borrow().len() <= earlier {
+pub fn end(statement: Utility, earlier: Earlier) {
+    DDL.borrow_mut().truncate(earlier.statements);
+    if CHANGES.borrow().len() <= earlier.changes {
         return;
     }
-    let changes = CHANGES.borrow_mut().split_off(earlier);
+    let changes = CHANGES.borrow_mut().split_off(earlier.changes);
     backend::next_command();
     if schema::find().is_some() {
         crate::pg::tuple::with_active_snapshot(|| follow_all(statement, changes));
@@ -178,11 +207,13 @@ fn follow_all(statement: Utility, changes: Vec<(Subtransaction, Oid, Change)>) {
 }
 
 pub fn on_transaction_event(event: Event) {
+    let abort_from = |first| {
+        CHANGES.borrow_mut().retain(|&(subtransaction, ..)| subtransaction < first);
+        DDL.borrow_mut().retain(|&subtransaction| subtransaction < first);
+    };
     match event {
-        Event::Aborted => CHANGES.borrow_mut().clear(),
-        Event::SubtransactionAborted(first) => {
-            CHANGES.borrow_mut().retain(|&(subtransaction, ..)| subtransaction < first)
-        }
+        Event::Aborted => abort_from(0),
+        Event::SubtransactionAborted(first) => abort_from(first),
         // A statement that works concurrently commits on its way.
         Event::Committing | Event::Committed => {
             CHANGES.borrow_mut().iter_mut().for_each(|(subtransaction, ..)| *subtransaction = 0)

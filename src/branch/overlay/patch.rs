@@ -43,8 +43,7 @@ pub fn heap_methods() -> &'static TableAmRoutine {
 }
 
 pub fn is_heap(table: Rel) -> bool {
-    // SAFETY: the relation is open.
-    unsafe { (*table.raw()).rd_tableam == pg_sys::GetHeapamTableAmRoutine() }
+    table.access_method() == pg_sys::HEAP_TABLE_AM_OID
 }
 
 /// Can be repeated, and reads no catalog, so that an invalidation callback may call it.
