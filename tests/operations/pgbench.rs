@@ -52,7 +52,7 @@ fn amcheck(db: &Database) {
             "--heapallindexed",
             "--parent-check",
             "--schema=public",
-            "--schema=ramal",
+            "--schema=ramal*",
         ],
     );
 }

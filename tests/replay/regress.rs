@@ -27,7 +27,7 @@ const FILES: &str = "aggregates alter_table arrays bitmapops box brin btree_inde
 const SEQUENCES: &str =
     "SELECT format('SELECT setval(%L, %s, %L)', format('%I.%I', schemaname, sequencename),
     coalesce(last_value, start_value), last_value IS NOT NULL) FROM pg_sequences
-    WHERE schemaname <> 'ramal' AND schemaname NOT LIKE 'pg_temp%'";
+    WHERE schemaname NOT LIKE 'ramal%' AND schemaname NOT LIKE 'pg_temp%'";
 
 /// A statement, or a transaction block.
 struct Unit {
@@ -151,7 +151,7 @@ impl Stage {
         observer.run("SET plpgsql.check_asserts = off");
         let tables_query = format!(
             "SELECT oid::regclass, md5(query_to_xml(format('SELECT (whole.*)::text COLLATE \"C\" FROM ONLY %s whole ORDER BY 1', oid::regclass), false, false, '')::text)
-             FROM pg_class WHERE relkind = 'r' AND relpersistence <> 't' AND relnamespace::regnamespace::text <> 'ramal'
+             FROM pg_class WHERE relkind = 'r' AND relpersistence <> 't' AND relnamespace::regnamespace::text NOT LIKE 'ramal%'
              AND oid > {}",
             observer.value("SELECT 'api'::regnamespace::oid")
         );
