@@ -44,7 +44,7 @@ start() {
     echo $! >pid
     for _ in {1..1200}; do
         curl --silent --fail --noproxy '*' --max-time 5 "http://127.0.0.1:$(<port)/api/v1/ready" && return
-        running || break
+        kill -0 $! 2>/dev/null || break
         sleep 0.1
     done
     tail -n 20 output >&2

@@ -82,7 +82,7 @@ fn compare(cluster: &Cluster, name: &str, spec: &Spec, findings: &mut Findings) 
 
 /// What Postgres's own tester prints for each permutation, with the rows of each result sorted.
 fn permutations(db: &Database, spec: &Path) -> Vec<String> {
-    db.session().run(include_str!("isolation.sql"));
+    db.session().run(concat!(include_str!("rows_of.sql"), include_str!("isolation.sql")));
     let pgxs = output(Command::new(std::env::var("PG_CONFIG").unwrap()).arg("--pgxs"));
     let tester = Path::new(pgxs.trim()).parent().unwrap().join("../test/isolation/isolationtester");
     let mut shell = db.command("sh");

@@ -1,13 +1,11 @@
 -- What each permutation of an isolation spec calls. Without the extension it all stays on main.
-CREATE SCHEMA replay;
-GRANT USAGE ON SCHEMA replay TO PUBLIC;
 CREATE SEQUENCE replay.permutation;
 CREATE TABLE replay.merges (permutation bigint, problem text);
 
 CREATE FUNCTION replay.branching() RETURNS boolean RETURN EXISTS (SELECT FROM pg_extension WHERE extname = 'ramal');
 
 CREATE FUNCTION replay.tables() RETURNS text RETURN (
-    SELECT string_agg(query_to_xml(format('SELECT (t.*)::text FROM ONLY %s t ORDER BY 1', oid::regclass), false, true, '')::text, '' ORDER BY oid)
+    SELECT string_agg(relname || ': ' || replay.rows_of(oid), E'\n' ORDER BY oid)
     FROM pg_class WHERE relkind = 'r' AND relnamespace = 'public'::regnamespace);
 
 -- A branch changes no row of a table without a key, so such a table gets one, on both sides.

@@ -146,17 +146,17 @@ impl Stage {
         }
         let database = Database::create(&fixtures.server, &format!("TEMPLATE {}", fixtures.name));
         let mut observer = database.session();
-        observer.run("CREATE SCHEMA api; GRANT USAGE ON SCHEMA api TO PUBLIC");
+        observer.run(include_str!("rows_of.sql"));
         // Some tables have an index whose expression asserts who is planning.
         observer.run("SET plpgsql.check_asserts = off");
         let tables_query = format!(
-            "SELECT oid::regclass, md5(query_to_xml(format('SELECT (whole.*)::text COLLATE \"C\" FROM ONLY %s whole ORDER BY 1', oid::regclass), false, false, '')::text)
+            "SELECT oid::regclass, md5(replay.rows_of(oid))
              FROM pg_class WHERE relkind = 'r' AND relpersistence <> 't' AND relnamespace::regnamespace::text NOT LIKE 'ramal%'
              AND oid > {}",
-            observer.value("SELECT 'api'::regnamespace::oid")
+            observer.value("SELECT 'replay'::regnamespace::oid")
         );
         if with_ramal {
-            observer.run("CREATE EXTENSION ramal SCHEMA api");
+            observer.run("CREATE EXTENSION ramal SCHEMA replay");
         }
         Self { session: database.session(), observer, tables_query, _database: database }
     }
@@ -182,7 +182,7 @@ impl Stage {
     /// The session merges its own branch, with the role and settings that wrote it.
     fn merge(&mut self) -> Result<(), String> {
         self.session
-            .try_run("SELECT api.ramal_merge('b')")
+            .try_run("SELECT replay.ramal_merge('b')")
             .map(drop)
             .map_err(|error| error.to_string())
     }
@@ -298,7 +298,7 @@ impl File<'_> {
         events: &mut Vec<Event>,
     ) -> Result<(), String> {
         let begin = |stage: &mut Stage| {
-            stage.session.try_run("SELECT api.ramal_begin('b')").map_err(|error| error.to_string())
+            stage.session.try_run("SELECT replay.ramal_begin('b')").map_err(|error| error.to_string())
         };
         begin(stage)?;
         for unit in units.clone() {
