@@ -86,8 +86,8 @@ fn regression_files_go_the_same_way_in_a_branch() {
         let statements = read(&suite, name);
         File { name, units: units(&statements), statements, fixtures: &fixtures }
             .replay(&mut findings);
-        assert_eq!(cluster.crashes(), [""; 0], "in {name}");
     }
+    assert_eq!(cluster.crashes(), [""; 0]);
     findings.conclude(6000);
 }
 
@@ -108,7 +108,7 @@ fn looks_inside(statement: &str) -> bool {
 
 fn units(statements: &[String]) -> Vec<Unit> {
     let dml = "select insert update delete merge with values table copy execute call do declare fetch move close";
-    let in_block = "begin start commit end rollback abort savepoint release set reset explain prepare deallocate lock";
+    let in_block = "begin start commit end rollback abort savepoint release set reset explain lock";
     let among =
         |list: &str, statement: &str| list.split(' ').any(|word| word == first_word(statement));
     let changes_role = |statement: &str| {
@@ -138,6 +138,7 @@ fn units(statements: &[String]) -> Vec<Unit> {
 
 impl Stage {
     fn new(fixtures: &Database, with_ramal: bool) -> Self {
+        fixtures.server.wait_until_ready();
         let mut admin = fixtures.server.session();
         for statement in admin.rows(
             r"SELECT format('DROP ROLE %I', rolname) FROM pg_roles WHERE rolname LIKE 'regress\_%'",
@@ -298,11 +299,18 @@ impl File<'_> {
         events: &mut Vec<Event>,
     ) -> Result<(), String> {
         let begin = |stage: &mut Stage| {
-            stage.session.try_run("SELECT replay.ramal_begin('b')").map_err(|error| error.to_string())
+            stage
+                .session
+                .try_run("SELECT replay.ramal_begin('b')")
+                .map_err(|error| error.to_string())
         };
         begin(stage)?;
         for unit in units.clone() {
-            if let Some(refusal) = self.compare(stage, oracle, unit, events) {
+            let refused = self.compare(stage, oracle, unit, events);
+            if stage.session.client.is_closed() {
+                return Err("the server crashed".into());
+            }
+            if let Some(refusal) = refused {
                 events.push(Event::Refused(refusal));
                 stage.outcome("ROLLBACK");
                 stage.merge()?;

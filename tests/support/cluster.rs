@@ -84,14 +84,6 @@ impl Cluster {
         std::fs::remove_file(lock_file).unwrap();
     }
 
-    /// Waits until the cluster takes connections, as after the crash of a backend.
-    #[track_caller]
-    pub fn wait_until_ready(&self) {
-        eventually("Postgres to take connections", || {
-            self.try_connect("postgres", "postgres", "").is_ok()
-        });
-    }
-
     /// A base backup as a cluster of its own, on another port and not yet started.
     /// `arguments` go to `pg_basebackup`.
     pub fn base_backup(&self, arguments: &[&str]) -> Self {

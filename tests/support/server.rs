@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::process::{read, sandbox};
-use super::{Database, Session, SqlError};
+use super::{Database, Session, SqlError, eventually};
 
 #[derive(Clone)]
 pub struct Server {
@@ -66,6 +66,14 @@ impl Server {
         let mut command = Command::new(program);
         command.env("PGPORT", self.port.to_string()).env("PGPASSWORD", &self.password);
         command
+    }
+
+    /// Waits until the cluster takes connections, as after the crash of a backend.
+    #[track_caller]
+    pub fn wait_until_ready(&self) {
+        eventually("Postgres to take connections", || {
+            self.try_connect("postgres", "postgres", "").is_ok()
+        });
     }
 
     pub fn data_directory(&self) -> PathBuf {
