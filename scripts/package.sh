@@ -26,10 +26,12 @@ make_tarball() {
 }
 
 make_deb() {
-    local name=postgresql-$PG_MAJOR-ramal tree=$stage/deb architecture glibc depends
+    local name=postgresql-$PG_MAJOR-ramal tree=$stage/deb architecture depends
     architecture=$(dpkg --print-architecture)
-    glibc=$(getconf GNU_LIBC_VERSION)
-    depends="libc6 (>= ${glibc#glibc }), libgcc-s1"
+    # dpkg-shlibdeps insists on a source package around it, and warns of each symbol of Postgres.
+    install -D /dev/null "$stage/debian/control"
+    depends=$(cd "$stage" && dpkg-shlibdeps --warnings=0 -O "$LIBRARY")
+    depends=${depends#shlibs:Depends=}
     [[ $PG_CONFIG != /usr/lib/postgresql/* ]] || depends+=", postgresql-$PG_MAJOR"
     install_extension "$tree"
     copy_manual "$tree/usr/share/doc/$name"

@@ -8,8 +8,8 @@
 //! - `pg`: safe wrappers over Postgres.
 
 mod api;
-mod branch;
 mod arcadedb;
+mod branch;
 mod mirror;
 mod pg;
 

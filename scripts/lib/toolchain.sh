@@ -34,7 +34,7 @@ choose_postgres() {
 prepare_build() {
     choose_postgres
     command -v cargo >/dev/null || die "cargo is not on PATH; install Rust with rustup"
-    need_packages build-essential libclang-dev
+    need_packages build-essential libclang-dev libssl-dev pkg-config
     [[ -e $("$PG_CONFIG" --includedir-server)/postgres.h ]] || need_packages "postgresql-server-dev-$PG_MAJOR"
     export PGRX_PG_CONFIG_PATH=$PG_CONFIG
     # Two installations in one directory would regenerate each other's bindings.

@@ -5,11 +5,11 @@ mod support;
 
 mod backups;
 mod cancel;
-//mod chinook;
+mod chinook;
 mod harness;
 mod manual;
-//mod orm;
+mod orm;
 mod pgbench;
 mod pooler;
 mod shop;
-//mod upgrades;
+mod upgrades;

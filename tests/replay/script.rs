@@ -46,17 +46,13 @@ pub fn words(statement: &str) -> impl Iterator<Item = String> {
 }
 
 fn lasting(statement: &str) -> String {
-    let head: Vec<_> = words(statement).take(3).collect();
-    match &head[..] {
-        [create, temp, _]
-            if create == "create"
-                && temp.starts_with("temp")
-                && !statement.to_ascii_lowercase().contains("on commit") =>
-        {
-            let at = statement.to_ascii_lowercase().find(temp.as_str()).unwrap();
-            format!("CREATE{}", &statement[at + temp.len()..])
+    let lower = statement.to_ascii_lowercase();
+    let heads = ["create temp ", "create temporary ", "create or replace temp "];
+    match heads.iter().find(|head| lower.starts_with(*head) && !lower.contains("on commit")) {
+        Some(head) => {
+            format!("{}{}", &head[..head.find("temp").unwrap()], &statement[head.len()..])
         }
-        _ => statement.into(),
+        None => statement.into(),
     }
 }
 
