@@ -28,5 +28,3 @@ JOIN pg_catalog.jsonb_to_recordset(ramal.mirror_table_states())
 COMMENT ON VIEW ramal.mirror_tables IS 'Each mirrored table: its mapping, its state and the progress of its copy';
 
 REVOKE ALL ON FUNCTION ramal.mirror_summary, ramal.mirror_table_states FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION ramal.mirror_summary, ramal.mirror_table_states TO pg_monitor;
-GRANT SELECT ON ramal.mirror_status, ramal.mirror_tables TO pg_monitor;

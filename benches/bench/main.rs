@@ -8,12 +8,16 @@ mod support;
 mod branch_bulk;
 mod branch_shapes;
 mod branch_throughput;
+mod mirror_floor;
+mod mirror_shapes;
+mod mirror_subject;
+mod mirror_throughput;
 mod pgbench;
 mod report;
 
 use report::{Case, Report};
 
-const GROUPS: &[&[Case]] = &[branch_throughput::CASES, branch_bulk::CASES, branch_shapes::CASES];
+const GROUPS: &[&[Case]] = &[branch_throughput::CASES, branch_bulk::CASES, branch_shapes::CASES, mirror_throughput::CASES, mirror_shapes::CASES];
 
 fn main() -> std::process::ExitCode {
     let filters: Vec<String> =

@@ -95,6 +95,7 @@ impl Graph {
             .ok_or(Reason::SlotLost)?
         {
             slot if position.end < slot.confirmed => Err(Reason::CheckpointBehind),
+            slot if !slot.is_ours => Err(Reason::SlotLost),
             slot if position.end > slot.confirmed && !position.is_in_wal(slot.restart) => {
                 Err(Reason::CheckpointAhead)
             }

@@ -1,7 +1,8 @@
 //! Reading the [`Catalog`].
 
+use super::control;
 use super::model::Catalog;
-use crate::pg::{events, settings, spi, worker};
+use crate::pg::{settings, spi, worker};
 
 const QUERY: &str = include_str!("catalog.sql");
 
@@ -12,7 +13,7 @@ pub fn as_of_snapshot() -> Catalog {
 
 /// In a transaction of its own, for a worker. `None` if the extension has been dropped.
 pub fn if_installed() -> Option<Catalog> {
-    worker::transaction(|| events::installed_extension().map(|_| latest()))
+    worker::transaction(|| control::extension().map(|_| latest()))
 }
 
 /// All that is committed, and what this transaction has done.

@@ -1,9 +1,9 @@
 //! The one row of `ramal.mirror_control`: what must outlast the worker but does not belong in the graph.
 
 use super::fault::Fault;
-use crate::pg::spi;
 use crate::pg::value::Jsonb;
 use crate::pg::wal::Lsn;
+use crate::pg::{Oid, catalog, spi};
 
 pub struct Control {
     pub halt: Option<Fault>,
@@ -13,6 +13,11 @@ pub struct Control {
     pub released_at: Option<Lsn>,
     pub resync: bool,
     pub take_over: bool,
+}
+
+/// `None` if it is not installed, and there is nothing to read.
+pub fn extension() -> Option<Oid> {
+    catalog::extension_named(c"ramal")
 }
 
 pub fn read() -> Control {

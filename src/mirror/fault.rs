@@ -164,7 +164,8 @@ impl Fault {
     pub fn from_sqlstate(sqlstate: Option<&str>) -> Self {
         let reason = match sqlstate.unwrap_or_default() {
             "53400" => Reason::NoFreeSlot,
-            "55006" | "55P03" => Reason::SourceBusy,
+            // Among these, a slot that went or became invalid just now: the next attempt finds that out.
+            "42704" | "55000" | "55006" | "55P03" => Reason::SourceBusy,
             "22021" | "22P05" => Reason::UnsupportedValue,
             // The slot's WAL has been removed.
             "58P01" => Reason::SlotLost,

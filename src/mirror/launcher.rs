@@ -8,7 +8,7 @@ use super::fault::Reason;
 use super::worker;
 use crate::pg::value::Timestamp;
 use crate::pg::worker::{self as process, worker_main};
-use crate::pg::{Oid, wal};
+use crate::pg::{Oid, backend, wal};
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ const START_MICROSECONDS: i64 = 1_000_000;
 worker_main!(ramal_launcher_main = main);
 
 pub fn register() {
-    if !process::is_binary_upgrade() {
+    if !backend::is_upgrading() {
         process::keep_running("ramal launcher", "ramal_launcher_main");
     }
 }

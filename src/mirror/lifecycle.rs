@@ -1,7 +1,8 @@
 //! What a backend owes the workers: a wake-up at each commit, and their end before a drop.
 
-use super::board;
 use super::decode::slot;
+use super::{board, control};
+use crate::pg::backend::{self, Local};
 use crate::pg::events::{self, Event};
 use crate::pg::{Oid, wal, worker};
 use std::cell::RefCell;
@@ -14,21 +15,20 @@ struct Pending {
     summons: bool,
     restarts: bool,
     drops_extension: Option<Oid>,
-    /// Databases whose worker has been stopped for a drop.
-    held: Vec<Oid>,
+    /// Databases whose worker has been stopped, and whether a commit ends their mirror.
+    held: Vec<(Oid, bool)>,
     settings_altered: Vec<Oid>,
 }
 
-thread_local! {
-    static PENDING: RefCell<Option<Pending>> = const { RefCell::new(None) };
-}
+static PENDING: Local<RefCell<Option<Pending>>> = Local::new(None);
 
 fn note(change: impl FnOnce(&mut Pending)) {
-    PENDING.with_borrow_mut(|pending| change(pending.get_or_insert_default()));
+    change(PENDING.borrow_mut().get_or_insert_default());
 }
 
 pub fn listen() {
-    events::listen(on_event);
+    events::listen(on_command);
+    backend::on_transaction_event(on_transaction_event);
 }
 
 /// The mappings have changed. With `restart`, the worker drops what it is doing to look at them.
@@ -37,34 +37,41 @@ pub fn call_worker_at_commit(restart: bool) {
 }
 
 pub fn has_uncommitted_mappings() -> bool {
-    PENDING.with_borrow(|pending| pending.as_ref().is_some_and(|pending| pending.summons))
+    PENDING.borrow().as_ref().is_some_and(|pending| pending.summons)
 }
 
-fn on_event(event: Event) {
+fn on_transaction_event(event: backend::Event) {
     match event {
-        Event::Committed(end) => {
-            if let Some(pending) = PENDING.take() {
-                settle(&pending);
+        backend::Event::Committing => {
+            let dropped = PENDING.borrow().as_ref().and_then(|pending| pending.drops_extension);
+            if dropped.is_some() && dropped != control::extension() {
+                stop_worker(worker::database(), true);
+                slot::drop_if_exists(worker::database());
             }
+        }
+        backend::Event::Committed => {
+            PENDING.take().iter().for_each(settle);
             if let Some((end, post)) =
-                end.and_then(|end| Some((end, board::find(worker::database())?)))
+                wal::end_of_commit().and_then(|end| Some((end, board::find(worker::database())?)))
             {
                 post.note_commit(end);
             }
         }
-        Event::Ended => {
-            PENDING.take().into_iter().flat_map(|pending| pending.held).for_each(let_worker_start)
-        }
-        Event::Committing => {
-            let dropped = PENDING.with_borrow(|pending| pending.as_ref()?.drops_extension);
-            if dropped.is_some() && dropped != events::installed_extension() {
-                stop_worker(worker::database());
-                slot::drop_if_exists(worker::database());
-            }
-        }
+        backend::Event::Aborted => PENDING
+            .take()
+            .iter()
+            .flat_map(|pending| &pending.held)
+            .for_each(|held| let_worker_start(held.0)),
+        backend::Event::SubtransactionAborted(_) => {}
+    }
+}
+
+fn on_command(event: Event) {
+    match event {
         // DROP DATABASE removes an idle slot itself.
-        Event::DroppingDatabase(database) => stop_worker(database),
-        Event::DroppingExtension(extension) if Some(extension) == events::installed_extension() => {
+        Event::DroppingDatabase(database) => stop_worker(database, true),
+        Event::NeedsDatabaseAlone(database) => stop_worker(database, false),
+        Event::DroppingExtension(extension) if Some(extension) == control::extension() => {
             note(|pending| pending.drops_extension = Some(extension));
         }
         Event::DroppingExtension(_) => {}
@@ -73,7 +80,9 @@ fn on_event(event: Event) {
 }
 
 fn settle(pending: &Pending) {
-    pending.held.iter().for_each(|&database| _ = board::vacate(database, |_| true));
+    for &(database, for_good) in &pending.held {
+        if for_good { _ = board::vacate(database, |_| true) } else { let_worker_start(database) }
+    }
     for (database, post) in board::posts() {
         if pending.settings_altered.iter().any(|altered| [database, Oid::INVALID].contains(altered))
         {
@@ -90,9 +99,9 @@ fn settle(pending: &Pending) {
 }
 
 /// Until this transaction ends.
-fn stop_worker(database: Oid) {
-    let Some(post) = board::find(database).filter(|_| !wal::is_recovering()) else { return };
-    note(|pending| pending.held.push(database));
+fn stop_worker(database: Oid, for_good: bool) {
+    let Some(post) = board::find(database).filter(|_| !backend::in_recovery()) else { return };
+    note(|pending| pending.held.push((database, for_good)));
     let pid = post.update(|details| details.held_by = worker::pid()).pid;
     if pid != 0 {
         worker::terminate(pid);

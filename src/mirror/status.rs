@@ -7,7 +7,7 @@ use super::model::{Flaw, Model};
 use super::progress::{self, Stage};
 use super::{catalog, control};
 use crate::pg::value::Timestamp;
-use crate::pg::{Code, Error, Oid, spi, wal, worker};
+use crate::pg::{Code, Error, Oid, backend, spi, wal, worker};
 use serde_json::{Value, json};
 
 const SLOT_DROPPED: &str =
@@ -15,7 +15,7 @@ const SLOT_DROPPED: &str =
 
 /// Call in a transaction.
 pub fn relation_name(relation: u32) -> String {
-    spi::catalog("SELECT $1::regclass::text").bind(Oid::from(relation)).value()
+    crate::pg::catalog::display_name(relation.into())
 }
 
 /// Call in a transaction.
@@ -53,7 +53,7 @@ pub fn summary() -> Value {
         .or(details.fault.filter(|fault| fault.policy() != Policy::Halt))
         .filter(|_| has_work);
     let state = match fault.map(|fault| fault.policy()) {
-        _ if !has_work || wal::is_recovering() => "idle",
+        _ if !has_work || backend::in_recovery() => "idle",
         Some(Policy::Halt | Policy::Suspend) => "halted",
         Some(_) => "retrying",
         None if details.fault.is_some() => "retrying",

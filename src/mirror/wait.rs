@@ -4,7 +4,7 @@ use super::board::{self, MAX_DATABASES, Post};
 use super::fault::Policy;
 use super::{control, lifecycle, status};
 use crate::pg::wal::{self, Lsn};
-use crate::pg::{Code, Error, spi, worker};
+use crate::pg::{Code, Error, backend, spi, worker};
 use std::time::{Duration, Instant};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,7 +35,7 @@ pub fn for_visible() {
 }
 
 fn require_primary() {
-    if wal::is_recovering() {
+    if backend::in_recovery() {
         Error::new(Code::PREREQUISITE, "not_primary: the mirror runs on the primary")
             .hint("Call this there.")
             .raise();
@@ -44,7 +44,7 @@ fn require_primary() {
 
 /// Returns once the graph has every commit that has returned to its client. `None` if nothing is mirrored here.
 pub fn for_commits() -> Option<&'static Post> {
-    let post = Some(()).filter(|()| !wal::is_recovering()).and_then(|()| post())?;
+    let post = Some(()).filter(|()| !backend::in_recovery()).and_then(|()| post())?;
     wait(post, post.last_commit(), false, DEFAULT_TIMEOUT);
     is_ours(post).then_some(post)
 }

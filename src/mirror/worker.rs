@@ -17,7 +17,7 @@ use super::{catalog, status};
 use crate::pg::value::Timestamp;
 use crate::pg::wal::{self, Lsn};
 use crate::pg::worker::{self as process, transaction, worker_main};
-use crate::pg::{Code, Error, Oid, events};
+use crate::pg::{Code, Error, Oid};
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -170,6 +170,9 @@ impl Worker {
         if !wal::is_logical() {
             return Err(Reason::WalLevelTooLow.into());
         }
+        if !slot::are_allowed() {
+            return Err(Reason::NoFreeSlot.into());
+        }
         let (settings, graph) = self.reach()?;
         let (mut sink, mut ledger) = graph.admit(control, self.post)?;
         self.post.update(|details| {
@@ -279,7 +282,7 @@ impl Worker {
 
 /// `None` without the extension. Also tells whether anything is mapped.
 fn read_control(post: &Post) -> Option<(Control, bool)> {
-    events::installed_extension()?;
+    control::extension()?;
     if let Some(position) = post.details().released_at {
         control::release(position);
         post.update(|details| details.released_at = None);
@@ -307,7 +310,7 @@ fn refuse_flaws(model: &Model, sink: &mut Sink, ledger: &mut Ledger) -> Result<(
 fn report(post: &Post, fault: Fault, ticket: board::Ticket) {
     let is_news = post.details().fault.is_none_or(|known| known.reason != fault.reason);
     transaction(|| {
-        if fault.policy() == Policy::Halt && events::installed_extension().is_some() {
+        if fault.policy() == Policy::Halt && control::extension().is_some() {
             control::halt(&fault);
         }
         if is_news {
@@ -354,7 +357,7 @@ fn guard_disk() {
     {
         transaction(|| {
             // A slot that does not vouch for the checkpoint has nothing to pass on.
-            if events::installed_extension().is_some()
+            if control::extension().is_some()
                 && !control::read().halt.is_some_and(|halt| halt.reason.doubts_ownership())
             {
                 control::release(wal::flushed());

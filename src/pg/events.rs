@@ -1,58 +1,41 @@
-//! Things that happen in a backend which a background worker must hear of.
+//! Commands that concern a database's background worker, and renames that concern its mappings.
 
+use super::backend::Local;
 use super::function::Call;
-use super::wal::Lsn;
-use super::{Oid, boundary, text};
-use pgrx::pg_sys::{self, NodeTag, ObjectAccessType, ObjectType, XactEvent};
+use super::{Oid, boundary, identity, list, text};
+use pgrx::pg_sys::{self, Node, NodeTag, ObjectAccessType, ObjectType};
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
-use std::sync::OnceLock;
+use std::ffi::{CStr, c_char, c_int, c_void};
 
+/// Each comes once the caller is known to have the right, and before Postgres looks for other connections.
 pub enum Event {
-    Committing,
-    /// Where the commit record ends, if there is one. The listener must not raise an error.
-    Committed(Option<Lsn>),
-    /// Rolled back or prepared. The listener must not raise an error.
-    Ended,
-    /// The caller has the right to, and Postgres has not yet looked for other users.
     DroppingDatabase(Oid),
+    /// It is about to be renamed, moved or used as a template.
+    NeedsDatabaseAlone(Oid),
     DroppingExtension(Oid),
-    /// `ALTER DATABASE … SET`, or `ALTER ROLE … SET` for workers' role. An invalid OID means every database.
+    /// `ALTER DATABASE … SET`, or `ALTER ROLE … SET` for the workers' role. An invalid OID means every database.
     SettingsAltered(Oid),
 }
 
-static LISTENER: OnceLock<(fn(Event), pg_sys::object_access_hook_type)> = OnceLock::new();
+/// `pg_db_role_setting`, which pg_sys does not name.
+const DB_ROLE_SETTING: Oid = Oid::from_u32(2964);
 
-thread_local! {
-    static LAST_COMMIT: Cell<u64> = const { Cell::new(0) };
-}
+static LISTENER: Local<Cell<fn(Event)>> = Local::cell(drop);
+static NEXT_ACCESS: Local<Cell<pg_sys::object_access_hook_type>> = Local::cell(None);
+static NEXT_UTILITY: Local<Cell<pg_sys::ProcessUtility_hook_type>> = Local::cell(None);
 
 /// Call once, while the library is being preloaded.
 pub fn listen(listener: fn(Event)) {
-    // SAFETY: the postmaster has one thread, and the hook calls the one that it replaces.
-    LISTENER.get_or_init(|| unsafe {
-        pg_sys::RegisterXactCallback(Some(on_transaction), std::ptr::null_mut());
-        (listener, (&raw mut pg_sys::object_access_hook).replace(Some(on_object_access)))
-    });
+    LISTENER.set(listener);
+    // SAFETY: the postmaster has one thread, and each hook calls the one that it replaces.
+    unsafe {
+        NEXT_ACCESS.set((&raw mut pg_sys::object_access_hook).replace(Some(on_object_access)));
+        NEXT_UTILITY.set((&raw mut pg_sys::ProcessUtility_hook).replace(Some(on_utility)));
+    }
 }
 
 fn tell(event: Event) {
-    if let Some((listener, _)) = LISTENER.get() {
-        boundary(|| listener(event));
-    }
-}
-
-unsafe extern "C-unwind" fn on_transaction(event: XactEvent::Type, _: *mut c_void) {
-    match event {
-        XactEvent::XACT_EVENT_PRE_COMMIT => tell(Event::Committing),
-        XactEvent::XACT_EVENT_COMMIT => {
-            // SAFETY: reads the process's state.
-            let end = unsafe { pg_sys::XactLastCommitEnd };
-            tell(Event::Committed((LAST_COMMIT.replace(end) != end).then_some(Lsn(end))));
-        }
-        XactEvent::XACT_EVENT_ABORT | XactEvent::XACT_EVENT_PREPARE => tell(Event::Ended),
-        _ => {}
-    }
+    boundary(|| LISTENER.get()(event));
 }
 
 unsafe extern "C-unwind" fn on_object_access(
@@ -62,9 +45,9 @@ unsafe extern "C-unwind" fn on_object_access(
     part: c_int,
     argument: *mut c_void,
 ) {
-    if let Some((_, Some(previous))) = LISTENER.get() {
+    if let Some(next) = NEXT_ACCESS.get() {
         // SAFETY: passes the call on as it came.
-        unsafe { previous(access, class, object, part, argument) }
+        unsafe { next(access, class, object, part, argument) }
     }
     match (access, class) {
         (ObjectAccessType::OAT_DROP, pg_sys::DatabaseRelationId) => {
@@ -76,7 +59,7 @@ unsafe extern "C-unwind" fn on_object_access(
         (ObjectAccessType::OAT_POST_ALTER, DB_ROLE_SETTING) => {
             // SAFETY: this is the argument of a post-alter event; here it names the role.
             let role = unsafe { (*argument.cast::<pg_sys::ObjectAccessPostAlter>()).auxiliary_id };
-            if [Oid::INVALID, super::identity::OWNER].contains(&role) {
+            if [Oid::INVALID, identity::OWNER].contains(&role) {
                 tell(Event::SettingsAltered(object));
             }
         }
@@ -84,14 +67,76 @@ unsafe extern "C-unwind" fn on_object_access(
     }
 }
 
-/// `pg_db_role_setting`, which pg_sys does not name.
-const DB_ROLE_SETTING: Oid = Oid::from_u32(2964);
+// pg_sys has this only inside a guard, which would cost an error its context.
+unsafe extern "C-unwind" {
+    fn standard_ProcessUtility(
+        plan: *mut pg_sys::PlannedStmt,
+        text: *const c_char,
+        is_read_only: bool,
+        context: pg_sys::ProcessUtilityContext::Type,
+        parameters: pg_sys::ParamListInfo,
+        environment: *mut pg_sys::QueryEnvironment,
+        destination: *mut pg_sys::DestReceiver,
+        completion: *mut pg_sys::QueryCompletion,
+    );
+}
 
-/// The extension's OID in this database. Call in a transaction.
-pub fn installed_extension() -> Option<Oid> {
-    // SAFETY: a catalog lookup.
-    Some(unsafe { pg_sys::get_extension_oid(c"ramal".as_ptr(), true) })
-        .filter(|&found| found != Oid::INVALID)
+#[allow(clippy::too_many_arguments, reason = "Postgres's signature")]
+unsafe extern "C-unwind" fn on_utility(
+    plan: *mut pg_sys::PlannedStmt,
+    text: *const c_char,
+    is_read_only: bool,
+    context: pg_sys::ProcessUtilityContext::Type,
+    parameters: pg_sys::ParamListInfo,
+    environment: *mut pg_sys::QueryEnvironment,
+    destination: *mut pg_sys::DestReceiver,
+    completion: *mut pg_sys::QueryCompletion,
+) {
+    // SAFETY: the plan holds a utility statement, and the call is passed on as it came.
+    unsafe {
+        if let Some(database) = boundary(|| database_needed_alone((*plan).utilityStmt)) {
+            tell(Event::NeedsDatabaseAlone(database));
+        }
+        let next = NEXT_UTILITY.get().unwrap_or(standard_ProcessUtility);
+        next(plan, text, is_read_only, context, parameters, environment, destination, completion);
+    }
+}
+
+unsafe fn database_needed_alone(statement: *mut Node) -> Option<Oid> {
+    // SAFETY: each node's tag is checked before it is read as that node.
+    unsafe {
+        let option = |options, name: &CStr| {
+            list::pointers::<pg_sys::DefElem>(options).find(|&option| {
+                CStr::from_ptr((*option).defname) == name && !(*option).arg.is_null()
+            })
+        };
+        let name = match (*statement).type_ {
+            NodeTag::T_CreatedbStmt => pg_sys::defGetString(option(
+                (*statement.cast::<pg_sys::CreatedbStmt>()).options,
+                c"template",
+            )?),
+            NodeTag::T_AlterDatabaseStmt => {
+                let alter = &*statement.cast::<pg_sys::AlterDatabaseStmt>();
+                option(alter.options, c"tablespace").map(|_| alter.dbname)?
+            }
+            NodeTag::T_RenameStmt => {
+                let rename = &*statement.cast::<pg_sys::RenameStmt>();
+                (rename.renameType == ObjectType::OBJECT_DATABASE).then_some(rename.subname)?
+            }
+            _ => return None,
+        };
+        let database =
+            Some(pg_sys::get_database_oid(name, true)).filter(|&found| found != Oid::INVALID)?;
+        #[cfg(feature = "pg15")]
+        let is_owner = pg_sys::pg_database_ownercheck(database, identity::current_user());
+        #[cfg(not(feature = "pg15"))]
+        let is_owner = pg_sys::object_ownercheck(
+            pg_sys::DatabaseRelationId,
+            database,
+            identity::current_user(),
+        );
+        is_owner.then_some(database)
+    }
 }
 
 pub enum Renamed {

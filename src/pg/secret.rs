@@ -1,7 +1,7 @@
 //! Settings that hold a secret.
 //!
-//! Postgres logs a setting's new value on reload, and shows it to `pg_read_all_settings`. So what Postgres keeps
-//! as the value is a mask, and the secret travels beside it as the setting's "extra".
+//! Postgres logs a setting's value when a reload changes it, and shows it to `pg_read_all_settings`. So what Postgres
+//! keeps as the value is always empty, and the secret travels beside it as the setting's "extra".
 
 use super::identity;
 use pgrx::pg_sys::{self, GucContext, GucSource};
@@ -9,7 +9,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-static MASKS: [AtomicPtr<c_char>; 2] = [const { AtomicPtr::new(null_mut()) }; 2];
+static VALUES: [AtomicPtr<c_char>; 2] = [const { AtomicPtr::new(null_mut()) }; 2];
 static SECRETS: [AtomicPtr<c_char>; 2] = [const { AtomicPtr::new(null_mut()) }; 2];
 
 /// Postgres's hooks take no argument that tells settings apart, so each has a number of its own.
@@ -23,11 +23,11 @@ impl<const NUMBER: usize> Secret<NUMBER> {
                 name.as_ptr(),
                 description.as_ptr(),
                 std::ptr::null(),
-                MASKS[NUMBER].as_ptr(),
+                VALUES[NUMBER].as_ptr(),
                 c"".as_ptr(),
                 GucContext::PGC_SUSET,
                 pg_sys::GUC_SUPERUSER_ONLY as _,
-                Some(mask),
+                Some(hide),
                 Some(Self::assign),
                 Some(Self::show),
             );
@@ -57,7 +57,7 @@ impl<const NUMBER: usize> Secret<NUMBER> {
     }
 }
 
-unsafe extern "C-unwind" fn mask(
+unsafe extern "C-unwind" fn hide(
     value: *mut *mut c_char,
     extra: *mut *mut c_void,
     _: GucSource::Type,
@@ -74,7 +74,7 @@ unsafe extern "C-unwind" fn mask(
         let secret = super::boundary(|| pg_sys::guc_malloc(pg_sys::LOG as _, length + 1));
         if !secret.is_null() {
             *extra = libc::strcpy(secret.cast(), *value).cast();
-            libc::strcpy(*value, c"*".as_ptr());
+            **value = 0;
         }
         !secret.is_null()
     }

@@ -1,9 +1,11 @@
 //! Positions in the write-ahead log.
 
+use super::backend::Local;
 use super::value::{FromSql, ToSql, Value};
 use super::{Datum, Oid};
 use pgrx::pg_sys;
 use serde::{Deserialize, Serialize};
+use std::cell::Cell;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Lsn(pub u64);
@@ -33,9 +35,12 @@ impl FromSql for Lsn {
     }
 }
 
-pub fn is_recovering() -> bool {
-    // SAFETY: reads shared state.
-    unsafe { pg_sys::RecoveryInProgress() }
+/// Where the commit record ends, if the transaction that has just committed wrote one.
+pub fn end_of_commit() -> Option<Lsn> {
+    static LAST: Local<Cell<u64>> = Local::cell(0);
+    // SAFETY: reads the process's state.
+    let end = unsafe { pg_sys::XactLastCommitEnd };
+    (LAST.replace(end) != end).then_some(Lsn(end))
 }
 
 pub fn is_logical() -> bool {

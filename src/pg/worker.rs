@@ -8,13 +8,13 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::time::Duration;
 
 const HELPER: &str = "ramal helper";
 
-// pg_sys has these only inside guards, which cannot be signal handlers.
+// pg_sys has this only inside a guard, which cannot be a signal handler.
 unsafe extern "C-unwind" {
-    fn die(signal: c_int);
     fn SignalHandlerForConfigReload(signal: c_int);
 }
 
@@ -62,11 +62,6 @@ pub fn database() -> Oid {
     unsafe { pg_sys::MyDatabaseId }
 }
 
-pub fn is_binary_upgrade() -> bool {
-    // SAFETY: reads the process's state.
-    unsafe { pg_sys::IsBinaryUpgrade }
-}
-
 /// Connects as the bootstrap superuser. With an invalid OID, only shared catalogs can be read.
 pub fn connect(database: Oid) {
     // SAFETY: the start-up sequence of a worker, with the handlers of an ordinary backend.
@@ -75,7 +70,7 @@ pub fn connect(database: Oid) {
         use pg_sys::pqsignal;
         #[cfg(feature = "pg18")]
         use pg_sys::pqsignal_be as pqsignal;
-        pqsignal(libc::SIGTERM, Some(die));
+        super::compat::die_on_sigterm();
         pqsignal(libc::SIGHUP, Some(SignalHandlerForConfigReload));
         pg_sys::BackgroundWorkerUnblockSignals();
         pg_sys::BackgroundWorkerInitializeConnectionByOid(database, Oid::INVALID, 0);
@@ -221,8 +216,10 @@ pub fn databases() -> Vec<(Oid, bool)> {
 
 /// Starts a thread that must never call Postgres. It gets no signals, and its panics print nothing.
 pub fn spawn_helper(body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    static SILENCED: std::sync::Once = std::sync::Once::new();
-    SILENCED.call_once(|| {
+    static PREPARED: std::sync::Once = std::sync::Once::new();
+    PREPARED.call_once(|| {
+        // SAFETY: the callback is static.
+        unsafe { pg_sys::on_proc_exit(Some(skip_exit_handlers), Datum::null()) };
         let previous = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             if std::thread::current().name() != Some(HELPER) {
@@ -239,4 +236,20 @@ pub fn spawn_helper(body: impl FnOnce() + Send + 'static) -> std::io::Result<()>
         libc::pthread_sigmask(libc::SIG_SETMASK, &own, null_mut());
         spawned.map(drop)
     }
+}
+
+/// A helper may be inside OpenSSL when the process exits, and would crash once OpenSSL's exit handler had freed its
+/// state. Postgres has done its own cleaning up by then, so the last handler registered ends the process.
+unsafe extern "C-unwind" fn skip_exit_handlers(code: c_int, _: Datum) {
+    static CODE: AtomicI32 = AtomicI32::new(0);
+    extern "C" fn quit() {
+        // SAFETY: what `exit` would do last.
+        unsafe {
+            libc::fflush(null_mut());
+            libc::_exit(CODE.load(Relaxed));
+        }
+    }
+    CODE.store(code, Relaxed);
+    // SAFETY: the handler is static.
+    unsafe { libc::atexit(quit) };
 }

@@ -1,7 +1,9 @@
 //! A mirrored database with a session on it and a direct line to its graph.
 
 use crate::oracle;
-use crate::support::{ArcadeEndpoint, Database, Graph, Proxy, Server, Session, SqlError};
+use crate::support::{
+    ArcadeEndpoint, Cluster, Database, Graph, Proxy, ProxyFault, Server, Session, SqlError,
+};
 
 pub struct Mirror {
     pub pg: Session,
@@ -124,5 +126,34 @@ impl Mirror {
     pub fn slots(&mut self) -> i64 {
         self.pg
             .number("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()")
+    }
+}
+
+/// A cluster of the test's own, whose one database mirrors `NOTES` through a proxy.
+pub fn private(settings: &[&str]) -> (Mirror, Proxy, Cluster) {
+    let proxy = Proxy::to(&ArcadeEndpoint::shared());
+    let cluster = Cluster::new(&[&[proxy.settings().as_str()], settings].concat());
+    (Mirror::on(&cluster, NOTES).mapped(), proxy, cluster)
+}
+
+pub const NOTES: &str = "
+    CREATE TABLE note (id int PRIMARY KEY, org text, body text); INSERT INTO note VALUES (1, 'a', 'first')";
+
+impl Mirror {
+    /// After a restart, or in a copy of the cluster.
+    pub fn reconnected(&self, server: &Server) -> Self {
+        Self { graph: self.graph.clone(), ..Self::of_database(self.db.on(server)) }
+    }
+
+    #[track_caller]
+    pub fn notes(&self) -> serde_json::Value {
+        self.graph.column("MATCH (n:note) RETURN n.id ORDER BY n.id")
+    }
+
+    /// Cuts the worker off, so that it lets go of its slot.
+    pub fn cut_off(&mut self, proxy: &Proxy) {
+        proxy.always(ProxyFault::Reset);
+        self.pg.fails("RM006", "SELECT ramal_wait('1 ms')");
+        self.wait_for_status("state, reason", "retrying|sink_unreachable");
     }
 }

@@ -7,3 +7,14 @@ mod fixture;
 mod oracle;
 
 mod changes;
+mod ddl;
+mod edges;
+mod halts;
+mod leaks;
+mod lifecycle;
+mod mapping;
+mod query;
+mod random;
+mod recovery;
+mod settings;
+mod values;

@@ -22,7 +22,8 @@ pub use cluster::Cluster;
 pub use database::{Database, Role};
 pub use graph::Graph;
 pub use process::{
-    output, peak_memory_during, private_memory, sandbox, scratch_directory, signal, skip,
+    copy_directory, output, peak_memory_during, private_memory, private_path, sandbox,
+    scratch_directory, signal, skip,
 };
 pub use proxy::{Proxy, ProxyFault};
 pub use random::{Rng, for_each_seed, soaking};

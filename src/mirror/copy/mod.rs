@@ -22,7 +22,7 @@ use super::stream::Stream;
 use super::{catalog, control};
 use crate::arcadedb::{Client, Schema};
 use crate::pg::wal::Lsn;
-use crate::pg::{events, faults, worker};
+use crate::pg::{faults, worker};
 use std::time::{Duration, Instant};
 
 /// The least time between records of which tables are done.
@@ -48,7 +48,7 @@ impl Copy<'_> {
         slot::with_exact_snapshot(afresh, |snapshot, position| {
             self.post.update(|details| details.is_awaiting_snapshot = false);
             let catalog = worker::without_keeping_locks(|| {
-                events::installed_extension()
+                control::extension()
                     .filter(|_| control::has_mappings())
                     .map(|_| catalog::as_of_snapshot())
             });

@@ -4,11 +4,12 @@ use super::Tuple;
 use crate::mirror::fault::Op;
 use crate::pg::value::Timestamp;
 use crate::pg::wal::Lsn;
-use crate::pg::{Code, Error, boundary, worker};
+use crate::pg::{Code, Error, boundary, catalog, worker};
 use pgrx::pg_sys::{
     self, Relation, ReorderBufferChange, ReorderBufferChangeType as Action, ReorderBufferTXN,
 };
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 
 type Context = *mut pg_sys::LogicalDecodingContext;
@@ -36,6 +37,8 @@ pub struct Commit {
     pub time: Timestamp,
     /// The relations whose definition it touched. Zero stands for any, or for a schema.
     pub altered: Vec<u32>,
+    /// Those of them that it left unlogged: their next changes will not be in the WAL.
+    pub unlogged: Vec<u32>,
 }
 
 thread_local! {
@@ -151,6 +154,13 @@ unsafe extern "C-unwind" fn commit(_: Context, transaction: *mut ReorderBufferTX
             _ => None,
         });
         let time = Timestamp(transaction.xact_time.commit_time);
-        listener.commit(Commit { xid: transaction.xid.into(), time, altered: altered.collect() });
+        let altered: Vec<u32> = altered.collect::<BTreeSet<_>>().into_iter().collect();
+        let is_unlogged = |relation: &u32| {
+            catalog::class((*relation).into()).is_some()
+                && pg_sys::get_rel_persistence((*relation).into()) as u8
+                    == pg_sys::RELPERSISTENCE_UNLOGGED
+        };
+        let unlogged = altered.iter().copied().filter(is_unlogged).collect();
+        listener.commit(Commit { xid: transaction.xid.into(), time, altered, unlogged });
     });
 }

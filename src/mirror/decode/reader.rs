@@ -147,6 +147,10 @@ impl Reader {
         }
     }
 
+    pub fn confirmed(&self) -> Lsn {
+        self.confirmed
+    }
+
     /// Lets `advance` read the records that end at or before `limit`, which is flushed.
     pub fn allow(&self, limit: Lsn) {
         wait_for_standbys(limit);

@@ -26,12 +26,19 @@ pub struct State {
     /// The oldest WAL that it keeps.
     pub restart: Lsn,
     pub confirmed: Lsn,
+    /// Its plugin is ramal's.
+    pub is_ours: bool,
+}
+
+pub fn are_allowed() -> bool {
+    // SAFETY: reads a setting.
+    unsafe { pg_sys::max_replication_slots > 0 }
 }
 
 pub fn state(database: Oid) -> Option<State> {
     // SAFETY: slots are never freed, and are read under their spinlock; without any, there is no array to search.
     unsafe {
-        if pg_sys::max_replication_slots == 0 {
+        if !are_allowed() {
             return None;
         }
         let slot = pg_sys::SearchNamedReplicationSlot(c_name(database).as_ptr(), true).as_mut()?;
@@ -46,6 +53,7 @@ pub fn state(database: Oid) -> Option<State> {
         let is_valid = !is_invalidated && data.restart_lsn != 0 && data.database == database;
         Some(State {
             is_valid,
+            is_ours: CStr::from_ptr(data.plugin.data.as_ptr()) == c"ramal",
             restart: Lsn(data.restart_lsn),
             confirmed: Lsn(data.confirmed_flush),
         })

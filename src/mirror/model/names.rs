@@ -45,8 +45,12 @@ pub fn of_edges(
         keys.iter().map(|key| chosen(key).unwrap_or_else(|| Some(natural_edge(key)))).collect();
     let mut labels: Vec<Option<String>> = Vec::new();
     for (key, wish) in keys.iter().zip(&wishes) {
-        let shared =
-            chosen(key).is_none() && wishes.iter().filter(|other| *other == wish).count() > 1;
+        // A key keeps its name when the one that it clashed with is renamed or left out.
+        let rivals = keys
+            .iter()
+            .zip(&wishes)
+            .filter(|(other, theirs)| *theirs == wish || Some(natural_edge(other)) == *wish);
+        let shared = chosen(key).is_none() && rivals.count() > 1;
         let label = wish.clone().map(|mut label| {
             if shared || table_labels.contains(&label) || !is_valid_type_name(&label) {
                 label = key.name.to_uppercase().replace([',', '*', '~', '$'], "_");

@@ -255,6 +255,7 @@ impl Listener for Intake<'_> {
     }
 
     fn commit(&mut self, commit: Commit) {
+        commit.unlogged.iter().for_each(|&leaf| self.rewrite(leaf));
         self.open.commit = Some(commit);
     }
 }

@@ -8,7 +8,7 @@ mod intake;
 use super::board::{Phase, Post};
 use super::catalog;
 use super::decode::{Position, Reader};
-use super::fault::Result;
+use super::fault::{Reason, Result};
 use super::ledger::{Gap, Ledger};
 use super::model::Model;
 use super::plan::Scope;
@@ -141,6 +141,10 @@ impl<'a> Stream<'a> {
     }
 
     fn read_through(&mut self, limit: Lsn) -> Result<Option<Stop>> {
+        // Someone has moved or replaced the slot since it was judged.
+        if self.reader.confirmed() > self.intake.sink.position().end {
+            return Err(Reason::Interrupted.into());
+        }
         self.reader.allow(limit);
         for count in 1.. {
             let Some(position) = self.reader.advance(&mut self.intake) else { break };

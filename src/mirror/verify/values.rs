@@ -29,9 +29,11 @@ fn are_alike(scalar: Scalar, sent: &Value, found: &Value) -> bool {
         (Scalar::Float8, ..) => {
             float(sent).is_some() && float(sent).map(f64::to_bits) == float(found).map(f64::to_bits)
         }
-        (Scalar::Float4, ..) => float(sent)
-            .zip(float(found))
-            .is_some_and(|(a, b)| (a as f32).to_bits() == (b as f32).to_bits()),
+        (Scalar::Float4, ..) => {
+            // By its digits: narrowing a double that was read from them could round twice.
+            let bits = |value| Some(float(value)?.to_string().parse::<f32>().ok()?.to_bits());
+            bits(sent).is_some() && bits(sent) == bits(found)
+        }
         // It leaves out seconds and digits that are zero.
         (Scalar::Timestamp, Value::String(sent), Value::String(found)) => sent
             .strip_prefix(&found.replace(' ', "T"))

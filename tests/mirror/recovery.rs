@@ -1,0 +1,182 @@
+//! Passing faults: every transaction takes effect once, and the mirror goes on by itself.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::fixture::{Mirror, NOTES, private};
+use crate::support::{ArcadeDb, ProxyFault, eventually};
+
+#[test]
+fn a_transaction_that_is_delivered_again_is_skipped() {
+    let (mut m, _proxy, cluster) = private(&[]);
+    let slot =
+        cluster.data_directory().join("pg_replslot").join(m.status("slot_name")).join("state");
+    let before = std::fs::read(&slot).unwrap();
+    m.apply("INSERT INTO note VALUES (2)");
+    m.apply("DELETE FROM note WHERE id = 2");
+    for (faults, expected) in [("", "0|2"), ("no_replay_gate", "2|0")] {
+        cluster.stop();
+        std::fs::write(&slot, &before).unwrap();
+        cluster.configure(&[&format!("ramal.faults = '{faults}'")]);
+        cluster.start();
+        let mut m = m.reconnected(&cluster);
+        m.check();
+        assert_eq!(m.status("transactions_applied, transactions_skipped"), expected);
+    }
+}
+
+#[test]
+fn whatever_happens_to_a_request_it_takes_effect_once() {
+    use ProxyFault::*;
+    let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+    let late = Duration::from_millis(300);
+    let faults = [
+        LoseReply,
+        Reset,
+        CutReply,
+        GarbleReply,
+        Status(503),
+        Status(500),
+        Echo(500),
+        DeliverLate(late),
+    ];
+    for (fault, in_session) in faults.iter().flat_map(|fault| [(fault, false), (fault, true)]) {
+        // Applied twice, it would move the second row too.
+        let shift = "UPDATE note SET id = id + 100 WHERE id = 1; INSERT INTO note VALUES (1, 'a', random())";
+        // So many kinds of change need several requests.
+        let extra = if in_session {
+            "INSERT INTO note SELECT generate_series(1000, 5000); DELETE FROM note WHERE id >= 1000"
+        } else {
+            ""
+        };
+        let injected = proxy.injected();
+        proxy.once_on(if in_session { "/commit/" } else { "collect(" }, fault.clone());
+        m.apply(&format!("{shift}; {extra}"));
+        assert_eq!(proxy.injected(), injected + 1, "{fault:?}");
+        m.apply("DELETE FROM note WHERE id = 101");
+    }
+    std::thread::sleep(late);
+    m.check();
+}
+
+#[test]
+fn a_request_that_arrives_after_its_retry_is_fenced_out() {
+    for (faults, expected) in [("", json!([1])), ("no_fence", json!([1, 2]))] {
+        let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+        m.set("ramal.faults", faults);
+        m.wait();
+        proxy.once_on("CREATE (n:`note`", ProxyFault::DeliverLate(Duration::from_millis(1500)));
+        m.pg.run("INSERT INTO note VALUES (2)");
+        m.wait();
+        m.pg.run("DELETE FROM note WHERE id = 2");
+        m.wait();
+        std::thread::sleep(Duration::from_millis(2000));
+        assert_eq!(m.notes(), expected, "{faults}");
+    }
+}
+
+#[test]
+fn an_emptied_or_dropped_graph_is_copied_again() {
+    let mut m = Mirror::of(NOTES);
+    m.graph.cypher("MATCH (n) DETACH DELETE n");
+    m.check();
+    m.graph.sql("DELETE FROM RamalCheckpoint; INSERT INTO note SET id = 9");
+    m.apply("INSERT INTO note VALUES (2)");
+    m.graph.server(&format!("drop database {}", m.graph.name));
+    m.apply("INSERT INTO note VALUES (3)");
+    assert_eq!(m.pg.number("SELECT count(*) FROM ramal_cypher('MATCH (n:note) RETURN n')"), 3);
+}
+
+#[test]
+fn writes_go_on_while_arcadedb_is_down_and_the_graph_catches_up() {
+    let (arcadedb, mut m) = (ArcadeDb::new(), Mirror::unmapped(NOTES));
+    m.set("ramal.arcadedb_url", &arcadedb.url);
+    m.set("ramal.arcadedb_password", &arcadedb.password);
+    m.graph = crate::support::Graph::at(&arcadedb, &m.db.name);
+    let mut m = m.mapped();
+    let settings = &m.graph.sql("SELECT settings FROM schema:database")[0]["settings"];
+    assert!(
+        settings
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|item| item["key"] == "arcadedb.txWalFlush" && item["value"] == 1)
+    );
+
+    arcadedb.kill();
+    m.pg.run("INSERT INTO note VALUES (2)");
+    m.wait_for_status(
+        "state, reason, lag > '0', lag_bytes > 0, retained_wal > 0",
+        "retrying|sink_unreachable|t|t|t",
+    );
+    assert!(m.pg.fails("RM006", "SELECT ramal_wait('50 ms')").hint.contains("ramal.arcadedb_url"));
+    arcadedb.start();
+    eventually("the graph to catch up", || {
+        m.graph.try_cypher("MATCH (n:note) RETURN n").is_ok_and(|notes| notes.len() == 2)
+    });
+    m.wait_for_status("state, reason, lag, lag_bytes", "streaming|NULL|00:00:00|0");
+
+    // ArcadeDB locks an account out after a few wrong passwords, so this stays off the shared one.
+    m.set("ramal.arcadedb_password", "not the password");
+    m.halts("sink_denied|NULL|NULL");
+    m.set("ramal.arcadedb_password", &arcadedb.password);
+    m.apply("INSERT INTO note VALUES (3); SELECT ramal_resume()");
+}
+
+#[test]
+fn a_crash_during_a_copy_is_harmless() {
+    let (mut first, _proxy, cluster) = private(&["ramal.faults = 'mirror_mid_copy=sleep:200'"]);
+    first.pg.run(
+        "CREATE TABLE big (id int PRIMARY KEY, note_id int REFERENCES note);
+         INSERT INTO big SELECT generate_series(1, 17000), 1; SELECT ramal_mirror('big')",
+    );
+    eventually("a part of the copy", || first.graph.count("(:big)") > 0);
+    cluster.kill();
+    assert!(first.graph.checkpoint()["complete"] == false);
+    cluster.start();
+    first.reconnected(&cluster).apply("DELETE FROM big WHERE id BETWEEN 50 AND 16900");
+}
+
+#[test]
+fn verify_finds_damage_and_resync_mends_it() {
+    let mut m = Mirror::of(
+        "CREATE TABLE p (id int PRIMARY KEY, price numeric, at timestamp);
+         CREATE TABLE c (id int PRIMARY KEY, p_id int REFERENCES p);
+         CREATE TABLE j (a int REFERENCES p, b int REFERENCES p, n int, PRIMARY KEY (a, b));
+         INSERT INTO p SELECT generate_series(1, 5), 0.10000000000000000001, '2020-01-01';
+         INSERT INTO c SELECT generate_series(1, 5), 1; INSERT INTO j VALUES (1, 2, 0), (2, 3, 0)",
+    );
+    assert_eq!(m.verify(), [""; 0]);
+    for damage in [
+        "MATCH (n:p {id: 5}) DELETE n CREATE (:p {id: 6})",
+        "MATCH (n:p {id: 2}) SET n.price = '0.1', n.at = '2020-01-01T00:00:00.000001'",
+        "MATCH (n:p {id: 3}) SET n.own = 1 REMOVE n.at",
+        "MATCH (:c {id: 1})-[e]->() DELETE e",
+        "MATCH (n:c {id: 2})-[e]->(), (p:p {id: 2}) DELETE e CREATE (n)-[:P]->(p)",
+        "MATCH (n:c {id: 3})-->(p) CREATE (n)-[:P]->(p)",
+        "MATCH (a)-[e:J {a: 1}]->(b) SET e.n = 1 CREATE (b)-[:J {a: 2, b: 1}]->(a)",
+        "MATCH ()-[e:J {a: 2, b: 3}]->() DELETE e",
+    ] {
+        m.graph.cypher(damage);
+    }
+    let expected = [
+        r#"c|{"id": 1}|missing edge: P"#,
+        r#"c|{"id": 2}|wrong edge: P"#,
+        r#"c|{"id": 3}|wrong edge: P"#,
+        r#"j|{"a": 1, "b": 2}|different: n"#,
+        r#"j|{"a": 2, "b": 1}|extra"#,
+        r#"j|{"a": 2, "b": 3}|missing"#,
+        r#"p|{"id": 2}|different: price, at"#,
+        r#"p|{"id": 3}|different: at, own"#,
+        r#"p|{"id": 5}|missing"#,
+        r#"p|{"id": 6}|extra"#,
+    ];
+    assert_eq!(m.verify(), expected);
+    assert_eq!(m.pg.number("SELECT count(*) FROM ramal_verify('c')"), 3);
+    m.pg.run("BEGIN; INSERT INTO p VALUES (77)");
+    assert_eq!(m.verify(), expected, "the caller's own writes are not in the graph yet");
+    m.pg.run("ROLLBACK");
+    m.apply("SELECT ramal_resync('p')");
+    assert_eq!(m.verify(), [""; 0]);
+}
