@@ -17,7 +17,13 @@ mod report;
 
 use report::{Case, Report};
 
-const GROUPS: &[&[Case]] = &[branch_throughput::CASES, branch_bulk::CASES, branch_shapes::CASES, mirror_throughput::CASES, mirror_shapes::CASES];
+const GROUPS: &[&[Case]] = &[
+    branch_throughput::CASES,
+    branch_bulk::CASES,
+    branch_shapes::CASES,
+    mirror_throughput::CASES,
+    mirror_shapes::CASES,
+];
 
 fn main() -> std::process::ExitCode {
     let filters: Vec<String> =
