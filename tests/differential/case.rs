@@ -159,11 +159,12 @@ fn check_diff(
     first_rows: &[String],
     last_rows: &[String],
 ) -> Result<(), Failure> {
+    // As JSON, a NULL that became JSON's null has not changed.
+    let listed = "relation::text LIKE 't%' AND before IS DISTINCT FROM after";
     for (image, from, less) in [("before", first_rows, last_rows), ("after", last_rows, first_rows)]
     {
-        let sql = format!(
-            "SELECT {image} FROM ramal_diff('b') WHERE {image} IS NOT NULL AND relation::text LIKE 't%'"
-        );
+        let sql =
+            format!("SELECT {image} FROM ramal_diff('b') WHERE {image} IS NOT NULL AND {listed}");
         let rows = without(from, less);
         let keyed = rows.iter().filter(|row| row.starts_with('t'));
         let expected: Vec<_> = keyed.map(|row| row.split_once('|').unwrap().1.to_owned()).collect();
