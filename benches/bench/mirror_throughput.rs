@@ -31,9 +31,9 @@ fn scattered() -> impl Iterator<Item = u64> {
 /// Rows a second for a backlog of `statement`, in transactions of `size` rows.
 /// It runs for the keys `i` of a series; `v` and `parents` are given.
 fn backlog(subject: &mut Subject, statement: &str, size: u64, parents: u64) -> f64 {
-    let series = format!("generate_series(first, first + {size} - 1)");
+    let series = format!("generate_series(low, low + {size} - 1)");
     let script = format!(
-        "DO $$ DECLARE v int = 0; parents int = {parents}; BEGIN FOR first IN 0..{ROWS} - 1 BY {size} LOOP {}; COMMIT; END LOOP; END $$",
+        "DO $$ DECLARE v int = 0; parents int = {parents}; BEGIN FOR low IN 0..{ROWS} - 1 BY {size} LOOP {}; COMMIT; END LOOP; END $$",
         statement.replace("$keys", &series).replace(
             "$scattered",
             &format!("ARRAY(SELECT i::int8 * {STRIDE} % {ROWS} FROM {series} i)")

@@ -5,7 +5,7 @@
 use super::board::{self, Phase, Post};
 use super::decode::slot;
 use super::fault::Reason;
-use super::worker;
+use super::{watch, worker};
 use crate::pg::value::Timestamp;
 use crate::pg::worker::{self as process, worker_main};
 use crate::pg::{Oid, backend, wal};
@@ -70,8 +70,8 @@ fn launch(database: Oid, post: &Post) {
     // Whatever keeps a worker from running must not fill the disk.
     let is_unattended =
         post.details().fault.is_some_and(|fault| fault.reason == Reason::NoFreeWorker);
-    if is_unattended && worker::retains_too_much(database) {
+    if is_unattended && watch::retains_too_much(database) {
         post.update(|details| details.released_at = Some(wal::flushed()));
-        worker::give_up_slot(database);
+        watch::give_up_slot(database);
     }
 }

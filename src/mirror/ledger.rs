@@ -181,6 +181,16 @@ impl Ledger {
             .insert(link.label.clone(), signature);
     }
 
+    /// They are no longer followed, and may be wanted again before they have been removed.
+    pub fn mark_retired_stale(&mut self, gap: &Gap) {
+        gap.retired_types
+            .iter()
+            .for_each(|name| _ = self.types.insert(name.clone(), TypeEntry::default()));
+        for (child, label) in &gap.retired_links {
+            self.links.entry(child.clone()).or_default().insert(label.clone(), None);
+        }
+    }
+
     pub fn forget_retired(&mut self, gap: &Gap) {
         gap.retired_types.iter().for_each(|name| _ = self.types.remove(name));
         for (child, label) in &gap.retired_links {

@@ -29,6 +29,7 @@ pub mod status;
 mod stream;
 pub mod verify;
 pub mod wait;
+mod watch;
 mod worker;
 
 /// Call while the library is being preloaded.

@@ -10,15 +10,15 @@ use super::ledger::Ledger;
 use super::model::{Flaw, Model};
 use super::progress::{self, Progress};
 use super::query::Tokens;
-use super::settings::{self, Settings};
+use super::settings::Settings;
 use super::sink::{Sink, checkpoint};
 use super::stream::{Stop, Stream};
+use super::watch::{self, attend, guard_disk};
 use super::{catalog, status};
+use crate::pg::Oid;
 use crate::pg::value::Timestamp;
 use crate::pg::wal::{self, Lsn};
 use crate::pg::worker::{self as process, transaction, worker_main};
-use crate::pg::{Code, Error, Oid};
-use std::cell::RefCell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -40,11 +40,6 @@ const PINNED_SETTINGS: [(&str, &str); 7] = [
     ("transaction_timeout", "0"),
     ("max_parallel_workers_per_gather", "0"),
 ];
-
-thread_local! {
-    /// The database's name, and the settings that the present attempt began with.
-    static IN_USE: RefCell<(String, Option<Settings>)> = RefCell::default();
-}
 
 worker_main!(ramal_worker_main = main);
 
@@ -128,7 +123,6 @@ impl Worker {
 
     fn run(mut self) {
         let (post, database) = (self.post, process::database());
-        IN_USE.set((transaction(control::database_name), None));
         // Backends set these before they take a ticket, so each ticket read here is served with what they asked for.
         while let (ticket, false) = (post.asked(), post.must_exit.load(SeqCst)) {
             let summons = post.details().summons;
@@ -157,11 +151,7 @@ impl Worker {
     }
 
     fn reach(&mut self) -> Result<(Settings, Graph)> {
-        let settings = IN_USE.with_borrow_mut(|(name, in_use)| {
-            let settings = Settings::current(name);
-            *in_use = settings.clone().ok();
-            settings
-        })?;
+        let settings = watch::adopt_settings()?;
         Ok((settings.clone(), Graph::reach(&settings, self.patience, attend)?))
     }
 
@@ -272,11 +262,8 @@ impl Worker {
 
     /// Whether what led to a halt has been changed since the attempt began.
     fn is_outdated(&self) -> bool {
-        process::reload_settings(false);
         let model_now = || catalog::if_installed().map(|catalog| Model::derive(&catalog));
-        is_called_off(self.post)
-            || have_settings_changed()
-            || self.model.is_some() && self.model != model_now()
+        watch::is_superseded(self.post) || self.model.is_some() && self.model != model_now()
     }
 }
 
@@ -321,59 +308,4 @@ fn report(post: &Post, fault: Fault, ticket: board::Ticket) {
     if fault.policy() != Policy::Retry {
         post.refuse(ticket);
     }
-}
-
-fn is_called_off(post: &Post) -> bool {
-    post.must_restart.load(SeqCst) || post.must_exit.load(SeqCst)
-}
-
-fn have_settings_changed() -> bool {
-    IN_USE.with_borrow(|(name, in_use)| Settings::current(name).ok() != *in_use)
-}
-
-/// Ends the present attempt if something matters more.
-fn attend() -> Result<()> {
-    let Some(post) = board::find(process::database()) else { return Ok(()) };
-    let is_reconfigured = process::reload_settings(false) && have_settings_changed();
-    let is_stuck =
-        || post.details().phase == Phase::Failing && retains_too_much(process::database());
-    if is_called_off(post) || is_reconfigured || decode::is_in_the_way() || is_stuck() {
-        return Err(Reason::Interrupted.into());
-    }
-    Ok(())
-}
-
-pub fn retains_too_much(database: Oid) -> bool {
-    slot::state(database).is_some_and(|slot| {
-        slot.is_valid && wal::flushed().bytes_since(slot.restart) > settings::max_retained_wal()
-    })
-}
-
-/// Drops the slot of a mirror that cannot go on before its WAL fills the disk.
-fn guard_disk() {
-    let database = process::database();
-    if board::find(database).is_some_and(|post| post.details().phase == Phase::Failing)
-        && retains_too_much(database)
-    {
-        transaction(|| {
-            // A slot that does not vouch for the checkpoint has nothing to pass on.
-            if control::extension().is_some()
-                && !control::read().halt.is_some_and(|halt| halt.reason.doubts_ownership())
-            {
-                control::release(wal::flushed());
-            }
-        });
-        give_up_slot(database);
-    }
-}
-
-pub fn give_up_slot(database: Oid) {
-    slot::drop_if_exists(database);
-    let message = format!(
-        "slot_dropped: replication slot \"{}\" passed ramal.max_retained_wal",
-        slot::name(database)
-    );
-    Error::new(Code::WARNING, message)
-        .hint("The mirror copies everything afresh once it can go on.")
-        .warn();
 }

@@ -216,10 +216,21 @@ fn a_migration_never_empties_a_type_and_shows_its_progress() {
 #[test]
 fn a_copy_gets_out_of_the_way_of_ddl() {
     let (mut m, proxy) = Mirror::behind_proxy("CREATE TABLE small (id int PRIMARY KEY)");
-    proxy.always_on("CREATE (n:`big`", crate::support::ProxyFault::Hang);
+    proxy.always_on("INSERT INTO `big`", crate::support::ProxyFault::Hang);
     m.pg.run("CREATE TABLE big (id int PRIMARY KEY); INSERT INTO big SELECT generate_series(1, 30000); SELECT ramal_mirror('big')");
     proxy.wait_past(0);
     m.pg.run("SET lock_timeout = '10s'; DELETE FROM big WHERE id > 5; ALTER TABLE big ADD n int DEFAULT 1");
+    proxy.clear();
+    m.check();
+}
+
+#[test]
+fn a_table_that_is_mirrored_again_before_its_removal_ends_is_copied_again() {
+    let (mut m, proxy) = Mirror::behind_proxy(SHOP);
+    proxy.always_on("ORDER BY @rid", crate::support::ProxyFault::Reset);
+    m.pg.run("SELECT ramal_unmirror('purchase'); DELETE FROM purchase WHERE id = 1");
+    proxy.wait_past(0);
+    m.pg.run("SELECT ramal_mirror('purchase')");
     proxy.clear();
     m.check();
 }

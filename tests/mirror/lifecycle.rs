@@ -11,7 +11,10 @@ const LEFT_BEHIND: &str = "
 
 fn hanging(change: &str) -> (Mirror, Proxy, Cluster) {
     let (mut m, proxy, cluster) = private(&["statement_timeout = 10s"]);
-    proxy.always_on("CREATE (n:", ProxyFault::Hang);
+    proxy.always_on(
+        if change.contains("big") { "INSERT INTO `big`" } else { "CREATE (n:" },
+        ProxyFault::Hang,
+    );
     m.pg.run(change);
     proxy.wait_past(0);
     (m, proxy, cluster)

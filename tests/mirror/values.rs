@@ -141,6 +141,13 @@ fn every_type_round_trips_the_same_by_copy_and_by_stream() {
         }
         m.pg.run("INSERT INTO updated SELECT * FROM copied; UPDATE updated SET id = -id; UPDATE updated SET id = (1 - id) % 150 + 1000");
         m.pg.run("UPDATE updated SET id = id - 1000");
+        // A table without lists is copied by another statement.
+        let scalars = EDGES
+            .iter()
+            .enumerate()
+            .filter(|(_, (name, _))| !name.ends_with("[]") && *name != "tags");
+        let scalars: String = scalars.map(|(index, _)| format!(", c{index}")).collect();
+        m.pg.run(&format!("CREATE TABLE plain AS SELECT id{scalars} FROM copied; ALTER TABLE plain ADD PRIMARY KEY (id)"));
         let mut m = m.mapped();
         let all: Vec<String> = (0..EDGES.len()).map(|index| format!("c{index}")).collect();
         let properties = all

@@ -74,6 +74,7 @@ impl Copy<'_> {
         let mut gap = self.ledger.gap(model, &schema);
         self.progress.begin(model, &gap.current.tables);
         self.ledger.mark_stale(model, &gap.current);
+        self.ledger.mark_retired_stale(&gap);
         let afresh = std::mem::take(&mut self.ledger.afresh);
         self.sink.complete = false;
         self.sink.stage_ledger(self.ledger);
@@ -185,7 +186,16 @@ impl Copy<'_> {
             current.links[number] |= scope.links[number];
         }
         let planner = Planner::new(model, scope);
-        self.send_rows(model, source, index, |rows| planner.create(index, rows)).map(drop)
+        match planner.plain_insert(index) {
+            Some((empty, insert)) => self.send_rows(model, source, index, &empty, |sink, rows| {
+                sink.stage(insert(&rows));
+                sink.write(&[])
+            }),
+            None => self.send_rows(model, source, index, &Rows::default(), |sink, rows| {
+                sink.write(&[planner.create(index, rows)])
+            }),
+        }
+        .map(drop)
     }
 
     fn overwrite(&mut self, model: &Model, source: &mut Source, index: usize) -> Result<()> {
@@ -194,7 +204,9 @@ impl Copy<'_> {
         let names = table.type_names();
         // Rows that wait for a parent are few, and may have one by now.
         names[1..].iter().try_for_each(|orphans| types::empty(self.sink, orphans))?;
-        let rows = self.send_rows(model, source, index, |rows| planner.replace(index, rows))?;
+        let rows = self.send_rows(model, source, index, &Rows::default(), |sink, rows| {
+            sink.write(&[planner.replace(index, rows)])
+        })?;
 
         let count = move |client: &Client| {
             Ok(names.iter().map(|name| client.count(name)).sum::<std::result::Result<u64, _>>()?)
@@ -204,7 +216,7 @@ impl Copy<'_> {
         }
         let names = table.type_names();
         let mut strays = self.sink.call(move |client| Ok(client.rids(&names)?))?;
-        source.read(index, true, &mut |rows| {
+        source.read(index, true, &Rows::default(), &mut |rows| {
             let queries = planner.locate(index, &rows, false);
             self.sink
                 .call(move |client| Found::query(client, &queries))?
@@ -220,13 +232,14 @@ impl Copy<'_> {
         model: &Model,
         source: &mut Source,
         index: usize,
-        plan: impl Fn(Rows) -> Clause,
+        empty: &Rows,
+        send: impl Fn(&mut Sink, Rows) -> Result<()>,
     ) -> Result<u64> {
         let (table, mut sent) = (&model.tables[index], 0);
         self.progress.note(table, Stage::Copying, 0);
-        source.read(index, false, &mut |rows| {
+        source.read(index, false, empty, &mut |rows| {
             sent += rows.len() as u64;
-            self.sink.write(&[plan(rows)])?;
+            send(self.sink, rows)?;
             self.progress.note(table, Stage::Copying, sent);
             faults::point("mirror_mid_copy");
             self.sink.attend()

@@ -29,13 +29,18 @@ impl<'a> Source<'a> {
         &mut self,
         index: usize,
         keys_only: bool,
+        empty: &Rows,
         visit: &mut dyn FnMut(Rows) -> Result<()>,
     ) -> Result<()> {
-        let mut rows = Rows::default();
+        let mut rows = empty.clone();
         for leaf in &self.model.tables[index].leaves {
             self.read_leaf(leaf.relation, keys_only, &mut |row, _| {
                 rows.push(row);
-                if rows.is_full() { visit(std::mem::take(&mut rows)) } else { Ok(()) }
+                if rows.is_full() {
+                    visit(std::mem::replace(&mut rows, empty.clone()))
+                } else {
+                    Ok(())
+                }
             })?;
         }
         if rows.is_empty() { Ok(()) } else { visit(rows) }

@@ -2,7 +2,7 @@
 
 use super::batch::{Batch, Net, Origin};
 use super::cypher::{
-    self, cells, keyed, leading, node, row_map, set, set_from_row, steps, where_changed,
+    cells, keyed, leading, node, row_map, set, set_from_row, steps, where_changed,
 };
 use super::edges::{self, Inbound};
 use super::{Clause, Rows};
@@ -110,10 +110,8 @@ impl<'a> Planner<'a> {
         let (model, table) = (self.model, &self.model.tables[index]);
         let properties = row_map(table, rows.width());
         if table.ends.is_some() {
-            return Clause::each(
-                rows,
-                edges::write_join_row(model, table, "CREATE", &properties, ""),
-            );
+            let text = edges::write_join_row(model, table, rows.width(), None);
+            return Clause::each(rows, text);
         }
         let attach = self.outbound[index].iter().map(|link| edges::attach(model, link));
         let steps = steps(self.adoptions(index).chain(attach).collect());
@@ -268,10 +266,9 @@ impl<'a> Planner<'a> {
                 format!("MATCH {waiting} {}", edges::unpark(model, table)),
             ));
         }
-        let update = cypher::set_from_row(table, assigned);
-        phases
-            .writes
-            .push(Clause::each(rows, edges::write_join_row(model, table, "MERGE", "", &update)));
+        let text =
+            edges::write_join_row(model, table, rows.width(), Some(&set_from_row(table, assigned)));
+        phases.writes.push(Clause::each(rows, text));
     }
 
     fn adoptions(&self, index: usize) -> impl Iterator<Item = String> {

@@ -163,23 +163,24 @@ pub fn unpark(model: &Model, table: &Table) -> String {
     format!("{with} MATCH {a} MATCH {b} CREATE (a)-{edge}->(b) DELETE o")
 }
 
-/// Writes a row of a join table with CREATE or MERGE, as the edge or the waiting vertex `n`, then runs `update`.
-pub fn write_join_row(
-    model: &Model,
-    table: &Table,
-    verb: &str,
-    properties: &str,
-    update: &str,
-) -> String {
-    let waiting = if properties.is_empty() {
-        cypher::keyed(table, &table.orphan_label())
-    } else {
-        format!("(n:{} {properties})", name(&table.orphan_label()))
+/// Writes a row of a join table as an edge, or as a waiting vertex. Unless the row is known to be new, `update`
+/// changes the record `n` if there is one.
+pub fn write_join_row(model: &Model, table: &Table, width: usize, update: Option<&str>) -> String {
+    let (label, orphans, properties) =
+        (name(&table.label), table.orphan_label(), cypher::row_map(table, width));
+    let create = format!("CREATE (a)-[:{label} {properties}]->(b)");
+    let (as_vertex, as_edge) = match update {
+        None => (format!("CREATE (:{} {properties})", name(&orphans)), create),
+        // MERGE would load every edge of `a` to find this one.
+        Some(update) => (
+            format!("MERGE {} {update}", cypher::keyed(table, &orphans)),
+            format!(
+                "OPTIONAL MATCH (a)-[n:{label}]->(b) {} WITH n, r WHERE n IS NOT NULL {update}",
+                only_if("n IS NULL", &create)
+            ),
+        ),
     };
-    format!(
-        "{} {} WITH r, a, b WHERE a IS NOT NULL AND b IS NOT NULL {verb} (a)-[n:{} {properties}]->(b) {update}",
-        find_ends(model, table, "OPTIONAL MATCH"),
-        only_if("a IS NULL OR b IS NULL", &format!("{verb} {waiting} {update}")),
-        name(&table.label),
-    )
+    let (ends, wait) =
+        (find_ends(model, table, "OPTIONAL MATCH"), only_if("a IS NULL OR b IS NULL", &as_vertex));
+    format!("{ends} {wait} WITH r, a, b WHERE a IS NOT NULL AND b IS NOT NULL {as_edge}")
 }

@@ -2,8 +2,8 @@
 
 use super::cypher::{BY_RID, cells, fields, keyed, leading, node, row_map, steps};
 use super::{Clause, Planner, Rows, edges};
-use crate::arcadedb::{Body, Language, Rid, cypher_name as name};
-use crate::mirror::model::Link;
+use crate::arcadedb::{Body, Language, Rid, cypher_name as name, sql_name};
+use crate::mirror::model::{Form, Link};
 
 impl Clause {
     /// Removes these vertices' outgoing edges of one type.
@@ -13,12 +13,26 @@ impl Clause {
 }
 
 impl Planner<'_> {
+    /// For new rows that get no edges: what to collect them in, and their statement. SQL inserts faster than Cypher,
+    /// but reads record ids into the strings of a list.
+    pub fn plain_insert(&self, index: usize) -> Option<(Rows, impl Fn(&Rows) -> Body + use<>)> {
+        let table = &self.model.tables[index];
+        let has_lists = table.properties.iter().any(|property| property.form == Form::List);
+        let has_edges = table.ends.is_some() || self.scope.links.contains(&true);
+        let script = format!("INSERT INTO {} CONTENT :rows; RETURN 1", sql_name(&table.label));
+        let body = move |rows: &Rows| {
+            Body::new(Language::SqlScript, &script).bind_json("rows", rows.json())
+        };
+        (!has_lists && !has_edges)
+            .then(|| (Rows::named(leading(table, table.properties.len())), body))
+    }
+
     /// Overwrites whole rows, and leaves a vertex's edges as they are.
     pub fn replace(&self, index: usize, rows: Rows) -> Clause {
         let table = &self.model.tables[index];
         let update = format!("SET n = {}", row_map(table, rows.width()));
         let text = match table.ends {
-            Some(_) => edges::write_join_row(self.model, table, "MERGE", "", &update),
+            Some(_) => edges::write_join_row(self.model, table, rows.width(), Some(&update)),
             None => format!("MERGE {} {update}", keyed(table, &table.label)),
         };
         Clause::each(rows, text)

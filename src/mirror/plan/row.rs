@@ -66,13 +66,15 @@ impl Row {
     }
 }
 
-/// A JSON array of rows, each an array of cells.
+/// A JSON array of rows, each an array of cells or, with `names`, an object.
 #[derive(Clone, Default)]
 pub struct Rows {
     json: Vec<u8>,
     count: usize,
     /// How many leading cells hold anything but null, in any row.
     width: usize,
+    /// Each as `"name":`.
+    names: Vec<String>,
 }
 
 impl Rows {
@@ -82,7 +84,25 @@ impl Rows {
         rows
     }
 
+    pub(super) fn named(names: Vec<String>) -> Self {
+        Self {
+            names: names.into_iter().map(|name| format!("{}:", serde_json::json!(name))).collect(),
+            ..Self::default()
+        }
+    }
+
     pub fn push(&mut self, row: &Row) {
+        if !self.names.is_empty() {
+            self.open(b'{');
+            for (name, cell) in
+                self.names.iter().zip(row.cells()).filter(|(_, cell)| *cell != b"null")
+            {
+                [name.as_bytes(), cell, b","]
+                    .iter()
+                    .for_each(|part| self.json.extend_from_slice(part));
+            }
+            return self.close(b'}');
+        }
         // Cypher reads past the end of a list as null.
         let width = (0..row.ends.len())
             .rfind(|&index| !matches!(row.cell(index), b"" | b"null"))
@@ -100,14 +120,20 @@ impl Rows {
 
     /// Adds one row, made of texts like those of [`Row::prefix`].
     pub(super) fn push_cells(&mut self, parts: &[&[u8]]) {
-        match self.json.last_mut() {
-            Some(bracket) => *bracket = b',',
-            None => self.json.push(b'['),
-        }
-        self.json.push(b'[');
+        self.open(b'[');
         parts.iter().for_each(|part| self.json.extend_from_slice(part));
+        self.close(b']');
+    }
+
+    fn open(&mut self, bracket: u8) {
+        let separator = if self.json.pop().is_some() { b',' } else { b'[' };
+        self.json.extend([separator, bracket]);
+    }
+
+    /// In place of the last cell's comma.
+    fn close(&mut self, bracket: u8) {
         self.json.pop();
-        self.json.extend_from_slice(b"]]");
+        self.json.extend([bracket, b']']);
         self.count += 1;
     }
 
