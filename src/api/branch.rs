@@ -18,6 +18,14 @@ fn to_change(call: &Call, find: fn(&str) -> Rc<Branch>) -> Rc<Branch> {
     find(&call.argument::<String>(0))
 }
 
+/// Any failure of a merge ends the session's claim, this first one too.
+fn to_merge(call: &Call, find: fn(&str) -> Rc<Branch>, status: Status) -> claim::Held {
+    if backend::is_read_only() {
+        claim::release(&find(&call.argument::<String>(0)));
+    }
+    lifecycle::hold(&to_change(call, find), &[status])
+}
+
 fn to_read(call: &Call) -> Rc<Branch> {
     rights::readable(&call.argument::<String>(0))
 }
@@ -137,7 +145,7 @@ sql_functions! {
     }
 
     fn ramal_merge(call) {
-        merge_with_options(call, 1, &lifecycle::hold(&to_change(call, rights::owned), &[Status::Open]), None)
+        merge_with_options(call, 1, &to_merge(call, rights::owned, Status::Open), None)
     }
 
     fn ramal_discard(call) {
@@ -165,7 +173,7 @@ sql_functions! {
     }
 
     fn ramal_approve(call) {
-        let branch = lifecycle::hold(&to_change(call, rights::readable), &[Status::Proposed]);
+        let branch = to_merge(call, rights::readable, Status::Proposed);
         lifecycle::require_reviewer(&branch);
         if call.argument::<Option<String>>(2).is_some_and(|expected| Some(expected.trim().to_lowercase()) != branch.digest) {
             not_open(&branch.name, "is not the proposal that was reviewed: its digest differs", "Read it again with ramal_show, and pass the digest that it gives.").raise();

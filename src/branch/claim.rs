@@ -19,6 +19,7 @@ const CLAIM_LOCK: u16 = 29001;
 const USE_LOCK: u16 = 29002;
 pub const STORAGE_LOCK: u16 = 29003;
 pub const ANCHOR_LOCK: u16 = 29004;
+pub const NUMBER_LOCK: u16 = 29005;
 
 /// The branches that `ramal_claim` has claimed. `DISCARD ALL` releases their locks behind this list's back.
 static CLAIMED: Local<RefCell<Vec<BranchId>>> = Local::new(Vec::new());
@@ -34,6 +35,9 @@ fn refuse(branch: &Branch) -> ! {
 
 /// The branch as it is now that a lock on it is held.
 fn current(branch: &Branch) -> Rc<Branch> {
+    if branch.is_finished() {
+        return Rc::new(branch.clone());
+    }
     backend::accept_changes();
     let newest = Branch::named(&branch.name).unwrap_or_else(|| not_found(&branch.name).raise());
     if newest.id != branch.id {

@@ -1,5 +1,6 @@
 //! Removing what a branch has stored, once it is no longer needed.
 
+use super::errors::bad_argument;
 use super::log::transaction;
 use super::record::{self, Content};
 use super::storage::{self, Storage, Store};
@@ -48,6 +49,9 @@ fn for_each_storage(content: Content, visit: impl Fn(&Storage)) {
 }
 
 pub fn prune(older_than: Value) -> i64 {
+    if spi::catalog("SELECT $1 < '0'").bind_as(pgrx::pg_sys::INTERVALOID, older_than).value() {
+        bad_argument("older_than is negative", "Pass an age, such as '30 days'.").raise();
+    }
     let sql = "DELETE FROM ramal.branch WHERE status IN ('merged', 'rejected', 'discarded') AND decided_at <= now() - $1 RETURNING content, observed";
     let pruned = spi::catalog(sql)
         .bind_as(pgrx::pg_sys::INTERVALOID, older_than)

@@ -4,7 +4,7 @@ use super::errors::{bad_argument, denied};
 use super::schema::{self, Cache};
 use crate::pg::tuple::View;
 use crate::pg::value::ToSql;
-use crate::pg::{Oid, backend, identity, spi};
+use crate::pg::{Code, Error, Oid, backend, identity, spi};
 
 static CONFINED: Cache<Oid, bool> = Cache::new();
 
@@ -49,6 +49,17 @@ pub fn set(role: Oid, confined: bool) {
             let hint = "Take that right away from the role, and from PUBLIC where it has it, or confine another role.";
             bad_argument(&format!("role \"{name}\" cannot be confined: it {way_out}"), hint)
                 .raise();
+        }
+        if !spi::catalog("SELECT rolcanlogin FROM pg_roles WHERE oid = $1")
+            .bind(role)
+            .value::<bool>()
+        {
+            Error::new(
+                Code::WARNING,
+                format!("role \"{name}\" is confined only in sessions that SET ROLE to it"),
+            )
+            .hint("Its members are not confined. Confine each role that logs in.")
+            .warn();
         }
         spi::catalog("INSERT INTO ramal.confined_role VALUES ($1) ON CONFLICT DO NOTHING")
             .bind(role)

@@ -1,40 +1,103 @@
 //! Keeping the rows that a branch has read, so that a merge can tell whether they have moved.
 
 use super::log::transaction;
-use super::record::Content;
-use super::storage::{Storage, Store, Tag};
+use super::record::{Branch, Content, Status};
+use super::storage::{Layout, Storage, Store, Tag};
 use super::touched::{self, Touch};
+use crate::pg::Oid;
+use crate::pg::backend::{self, Local, Subtransaction};
 use crate::pg::heap::Scan;
-use crate::pg::tuple::View;
+use crate::pg::relation::Lock;
+use crate::pg::tuple::{self, KeptRow, View};
 use crate::pg::value::Value;
+use std::cell::RefCell;
+use std::rc::Rc;
 
 /// Reads and writes the store outside any snapshot, so that reading makes no conflict under SERIALIZABLE.
 pub struct Reads<'a> {
     storage: &'a Storage,
-    content: Content,
+    branch: &'a Rc<Branch>,
     known: Scan,
 }
 
+/// A row that was read after a savepoint. The client has it, whether or not the savepoint is rolled back.
+struct Provisional {
+    subtransaction: Subtransaction,
+    branch: Rc<Branch>,
+    relation: Oid,
+    layout: Rc<Layout>,
+    row: KeptRow,
+}
+
+static PROVISIONAL: Local<RefCell<Vec<Provisional>>> = Local::new(Vec::new());
+static UNDONE: Local<RefCell<Vec<Provisional>>> = Local::new(Vec::new());
+
 impl<'a> Reads<'a> {
-    pub fn new(storage: &'a Storage, content: Content) -> Self {
-        Self { storage, content, known: storage.scan(Store::Reads, View::now()) }
+    pub fn new(storage: &'a Storage, branch: &'a Rc<Branch>) -> Self {
+        Self { storage, branch, known: storage.scan(Store::Reads, View::now()) }
     }
 
     /// Only the first touch counts. Two transactions may both think that theirs is; then both rows are checked.
     pub fn record(&mut self, row: &[Value]) {
-        if self.known.find(&self.storage.prefix(self.content, row), |_| true).is_none() {
-            transaction::count_read(self.content);
-            keep(self.storage, self.content, 0, row);
+        let Self { storage, branch, .. } = *self;
+        if self.known.find(&storage.prefix(branch.content, row), |_| true).is_some() {
+            return;
         }
+        transaction::count_read(branch.content);
+        keep_read(storage, branch, row);
     }
 }
 
-pub fn record(storage: &Storage, content: Content, row: &[Value]) {
-    Reads::new(storage, content).record(row);
+fn keep_read(storage: &Storage, branch: &Rc<Branch>, row: &[Value]) {
+    keep(storage, branch.content, 0, row);
+    if backend::in_subtransaction() {
+        let (subtransaction, row) = (backend::subtransaction(), KeptRow::new(*storage.table, row));
+        let (branch, relation, layout) =
+            (branch.clone(), storage.table.oid(), storage.layout.clone());
+        PROVISIONAL.borrow_mut().push(Provisional {
+            subtransaction,
+            branch,
+            relation,
+            layout,
+            row,
+        });
+    }
 }
 
 /// Has the merge expect this row on main, or with the flag `ABSENT` no row of this key.
 pub fn keep(storage: &Storage, content: Content, flags: i64, row: &[Value]) {
     touched::note(content, storage.table.oid(), Touch::Read);
     storage.insert(Store::Reads, Tag::new(content, flags), row);
+}
+
+pub fn abort_from(first: Subtransaction) {
+    let mut provisional = PROVISIONAL.borrow_mut();
+    let kept =
+        provisional.iter().rposition(|read| read.subtransaction < first).map_or(0, |last| last + 1);
+    UNDONE.borrow_mut().extend(provisional.drain(kept..));
+}
+
+/// Leaves out those whose branch or table the rollback changed too.
+pub fn record_undone_reads() {
+    let undone = UNDONE.take();
+    for reads in
+        undone.chunk_by(|a, b| Rc::ptr_eq(&a.layout, &b.layout) && Rc::ptr_eq(&a.branch, &b.branch))
+    {
+        let Provisional { branch, relation, layout, .. } = &reads[0];
+        let is_open = Branch::named(&branch.name)
+            .is_some_and(|now| now.content == branch.content && now.status == Status::Open);
+        let Some(storage) = Storage::find(*relation, Lock::Read)
+            .filter(|storage| is_open && storage.layout.has_shape_of(layout))
+        else {
+            continue;
+        };
+        tuple::with_active_snapshot(|| {
+            reads.iter().for_each(|read| keep_read(&storage, branch, &read.row))
+        });
+    }
+}
+
+pub fn reset() {
+    PROVISIONAL.take();
+    UNDONE.take();
 }

@@ -84,6 +84,7 @@ fn forget(relation: Option<Oid>) {
 fn on_transaction_event(event: Event) {
     overlay::on_transaction_event(event);
     if let Event::Committed | Event::Aborted = event {
+        crate::pg::constraints::note_end_of_transaction();
         log::transaction::reset(matches!(event, Event::Aborted));
     }
     if let Event::Aborted | Event::SubtransactionAborted(_) = event {

@@ -3,7 +3,8 @@
 use super::errors::{bad_argument, not_open};
 use super::publication;
 use super::schema::{self, Cache};
-use crate::pg::tuple::View;
+use crate::pg::lock::{Advisory, Mode, Until};
+use crate::pg::tuple::{Slot, View};
 use crate::pg::value::{Jsonb, ToSql, Value};
 use crate::pg::{Code, Error, Oid, backend, identity, spi};
 use pgrx::pg_sys::TransactionId;
@@ -23,7 +24,12 @@ pub struct Content(pub i64);
 
 impl Content {
     pub fn new() -> Self {
-        Self(spi::catalog("SELECT nextval('ramal.branch_id')").value())
+        // `nextval` would change what the application's `lastval()` returns.
+        let counting = Advisory::new(super::claim::NUMBER_LOCK, 0);
+        counting.wait_for(Mode::Exclusive, Until::TransactionEnds);
+        let number = spi::catalog("SELECT setval('ramal.branch_id', coalesce(pg_sequence_last_value('ramal.branch_id'), 0) + 1)").value();
+        counting.release(Mode::Exclusive, Until::TransactionEnds);
+        Self(number)
     }
 
     /// Where a merge keeps what it really wrote.
@@ -87,12 +93,17 @@ impl Branch {
         // A finished branch gives its name up without an announcement.
         let cached = BY_NAME.peek(&name.to_owned()).filter(|branch| !branch.is_finished());
         cached.or_else(|| {
-            let branches = schema::find()?.branch.read();
-            let prefix = [name.to_sql()];
-            let mut scan = branches.matching(View::now(), &prefix);
-            let row = scan.backward()?;
+            Self::newest(name, |_| true)
+                .inspect(|branch| BY_NAME.put(name.to_owned(), branch.clone()))
+        })
+    }
+
+    pub fn newest(name: &str, wanted: impl Fn(&Self) -> bool) -> Option<Rc<Self>> {
+        let branches = schema::find()?.branch.read();
+        let mut scan = branches.matching(View::now(), &[name.to_sql()]);
+        let read = |row: Slot| {
             let status: String = row.read(6);
-            let branch = Rc::new(Self {
+            Self {
                 id: BranchId(row.read(0)),
                 content: Content(row.read(1)),
                 owner: row.read(2),
@@ -106,10 +117,9 @@ impl Branch {
                 problem: row.read(7),
                 digest: row.read(8),
                 changed_by: Cell::new(Some(row.writer())),
-            });
-            BY_NAME.put(name.to_owned(), branch.clone());
-            Some(branch)
-        })
+            }
+        };
+        std::iter::from_fn(|| scan.backward().map(read)).find(wanted).map(Rc::new)
     }
 
     /// Makes up a name if there is none.
@@ -125,7 +135,7 @@ impl Branch {
         let name = name.unwrap_or_else(|| format!("branch-{:012x}", backend::random() >> 15));
         let inserted = spi::catalog(
             "INSERT INTO ramal.branch (id, content, owner, track_reads, name, metadata, forked_from)
-             SELECT id, id, $1, $2, $3, $4, $5 FROM nextval('ramal.branch_id') AS id
+             VALUES ($6, $6, $1, $2, $3, $4, $5)
              ON CONFLICT (name) WHERE status IN ('open', 'proposed') DO NOTHING",
         );
         if inserted
@@ -134,6 +144,7 @@ impl Branch {
             .bind(&name)
             .bind(metadata)
             .bind(forked_from)
+            .bind(Content::new())
             .run()
             == 0
         {
@@ -154,6 +165,12 @@ impl Branch {
     /// The branch as ramal itself fills it, under this content.
     pub fn building(&self, content: Content) -> Rc<Self> {
         Rc::new(Self { content, track_reads: false, ..self.clone() })
+    }
+
+    /// Who proposed it, and why.
+    pub fn proposal(&self) -> Option<String> {
+        let sql = "SELECT proposed_by::text || coalesce(': ' || left(proposal_reason, 500), '') FROM ramal.branch WHERE id = $1";
+        spi::catalog(sql).bind(self.id.0).value()
     }
 
     pub fn is_finished(&self) -> bool {

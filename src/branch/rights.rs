@@ -28,10 +28,17 @@ pub fn readable(name: &str) -> Rc<Branch> {
 /// To anyone else, the branch does not exist.
 fn find(name: &str, allowed: fn(Oid, &Branch) -> bool) -> Rc<Branch> {
     if is_main(name.as_bytes()) {
-        bad_argument("main is not a branch", "Name a branch; ramal.branches lists yours.").raise();
+        bad_argument(
+            &format!("\"{name}\" is not the name of a branch"),
+            "ramal.branches lists yours.",
+        )
+        .raise();
     }
     backend::accept_changes();
-    Branch::named(name)
-        .filter(|branch| allowed(identity::current_user(), branch))
-        .unwrap_or_else(|| not_found(name).raise())
+    let is_allowed = |branch: &Branch| allowed(identity::current_user(), branch);
+    // Another role may have taken the name of one of the caller's that has finished.
+    let found = Branch::named(name).and_then(|newest| {
+        if is_allowed(&newest) { Some(newest) } else { Branch::newest(name, is_allowed) }
+    });
+    found.unwrap_or_else(|| not_found(name).raise())
 }

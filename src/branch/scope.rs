@@ -81,7 +81,7 @@ pub fn set_passthrough(relation: Oid, enabled: bool) {
     // Waits for the transactions that are using it as it was.
     let tables = catalog::with_descendants(relation, Lock::Exclusive);
     let is_table = matches!(of(relation), Scope::Table | Scope::Partitioned | Scope::Passthrough);
-    let table = Open::new(relation, Lock::None).filter(|table| is_table && !table.is_partition());
+    let table = Open::pin(relation).filter(|table| is_table && !table.is_partition());
     let table = table.unwrap_or_else(|| {
         bad_argument(
             &format!("{} cannot pass through", catalog::display_name(relation)),

@@ -71,6 +71,7 @@ fn heading(branch: &Branch, changed: u64) -> Vec<String> {
         |names: BTreeSet<String>| (!names.is_empty()).then(|| Vec::from_iter(names).join(", "));
     let facts = [
         ("Written by", list(writers)),
+        ("Proposed by", branch.proposal()),
         ("Settings", list(settings::names(branch.content))),
         ("Digest", branch.digest.clone()),
         ("Cannot merge", branch.problem.clone()),
@@ -105,20 +106,19 @@ impl Section {
         }
         self.shown += 1;
         let row = change.row();
-        let pair =
-            |column: &Column| format!("{}: {}", column.name, clip(&lens.value(column, row), 0));
+        let pair = |column: &Column| {
+            format!("{}: {}", column.name, clip(&column.json(row[column.position]), 0))
+        };
         let key: Vec<String> = lens
             .key_columns()
-            .map(|column| format!("{}={}", column.name, clip(&lens.value(column, row), 0)))
+            .map(|column| format!("{}={}", column.name, column.json(row[column.position])))
             .collect();
         let is_worth_showing = |column: &&Column| {
             row[column.position].is_some()
                 && lens.key_columns().all(|key| key.position != column.position)
         };
         let details: Vec<String> = match change.before.zip(change.after) {
-            Some((old, new)) => {
-                changed.iter().map(|column| transition(lens, column, old, new)).collect()
-            }
+            Some((old, new)) => changed.iter().map(|column| transition(column, old, new)).collect(),
             None => lens.columns.iter().filter(is_worth_showing).map(pair).collect(),
         };
         let start = format!("  {} {}", ["+", "~", "-"][kind], key.join(" "));
@@ -161,8 +161,8 @@ impl Section {
 }
 
 /// Long values are shown from just before the place where they part.
-fn transition(lens: &Lens, column: &Column, old: &[Value], new: &[Value]) -> String {
-    let (old, new) = (lens.value(column, old), lens.value(column, new));
+fn transition(column: &Column, old: &[Value], new: &[Value]) -> String {
+    let (old, new) = (column.json(old[column.position]), column.json(new[column.position]));
     let shared = old.chars().zip(new.chars()).take_while(|(a, b)| a == b).count();
     let start = if shared > VALUE_WIDTH - 20 { shared - 20 } else { 0 };
     format!("{}: {} → {}", column.name, clip(&old, start), clip(&new, start))

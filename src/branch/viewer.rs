@@ -8,7 +8,7 @@ use crate::pg::memory::Scratch;
 use crate::pg::policy::Policies;
 use crate::pg::relation::{Lock, Open, Rel};
 use crate::pg::value::Value;
-use crate::pg::{Oid, identity};
+use crate::pg::{Oid, identity, json};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -26,7 +26,6 @@ pub struct Lens {
     /// Those that the user may select.
     pub columns: Vec<Column>,
     key: Vec<usize>,
-    owner: Oid,
     /// With the position in the table of each column of the relation whose policies they are.
     policies: Option<(Policies, Vec<Option<usize>>)>,
     may_select: bool,
@@ -57,10 +56,17 @@ impl Viewer {
 
 impl Lens {
     fn new(table: Rel) -> Self {
-        let (user, line) = (identity::current_user(), catalog::with_ancestors(table.oid()));
-        let through = line.iter().find(|&&relation| {
+        let (user, line) = (identity::current_user(), catalog::with_all_ancestors(table.oid()));
+        let is_readable = |&&relation: &&Oid| {
             catalog::has_any_column_privilege(user, relation, Privilege::Select)
-        });
+                && catalog::may_use_schema_of(user, relation)
+        };
+        // A partition goes by its root, and any other table by itself before its parents.
+        let through = if table.is_partition() {
+            line.iter().find(is_readable)
+        } else {
+            line.iter().rfind(is_readable)
+        };
         let through = through.and_then(|&relation| Open::new(relation, Lock::Read));
         let all = table.columns();
         let position_of = |name: &str| {
@@ -83,10 +89,9 @@ impl Lens {
         });
         let key = Storage::key_positions(table.oid()).unwrap_or_default();
         Self {
-            relation: line[0],
+            relation: if table.is_partition() { line[0] } else { table.oid() },
             columns: all.iter().filter(|column| may_select(column)).cloned().collect(),
             key,
-            owner: table.owner(),
             policies,
             may_select: through.is_some(),
         }
@@ -109,19 +114,11 @@ impl Lens {
             .filter_map(|&position| self.columns.iter().find(|column| column.position == position))
     }
 
-    /// A cast to JSON is the code of whoever owns the type, and must not run with a reviewer's rights.
-    pub fn value(&self, column: &Column, row: &[Value]) -> String {
-        let render = || column.json(row[column.position]);
-        if catalog::is_builtin(column.base_type) {
-            render()
-        } else {
-            identity::sandboxed(self.owner, render)
-        }
-    }
-
     pub fn object<'a>(&self, columns: impl Iterator<Item = &'a Column>, row: &[Value]) -> String {
         let members: Vec<String> = columns
-            .map(|column| format!("{}:{}", json_string(&column.name), self.value(column, row)))
+            .map(|column| {
+                format!("{}:{}", json::string(&column.name), column.json(row[column.position]))
+            })
             .collect();
         format!("{{{}}}", members.join(","))
     }
@@ -134,8 +131,4 @@ impl Lens {
     pub fn key(&self, row: &[Value]) -> Option<String> {
         (!self.key.is_empty()).then(|| self.object(self.key_columns(), row))
     }
-}
-
-pub fn json_string(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
 }

@@ -154,6 +154,17 @@ readers! {
     assigned_transaction_id: u32 = pg_sys::GetTopTransactionId().into_inner();
 }
 
+/// The subtransaction whose rollback ends a query that starts now. What a cursor starts lasts as the cursor does.
+pub fn owning_subtransaction() -> Subtransaction {
+    // SAFETY: reads the backend's state.
+    let portal = unsafe {
+        pg_sys::ActivePortal
+            .as_ref()
+            .filter(|portal| portal.resowner == pg_sys::CurrentResourceOwner)
+    };
+    portal.map_or_else(subtransaction, |portal| portal.createSubid)
+}
+
 /// Lets ramal keep its own books in a READ ONLY transaction. After an error, the rollback restores the flag.
 pub fn despite_read_only<T>(body: impl FnOnce() -> T) -> T {
     let was_read_only = is_read_only();

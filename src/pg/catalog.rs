@@ -91,6 +91,9 @@ pub fn qualified_name(relation: Oid) -> String {
 
 /// The relation and all that inherit from it, partitions included.
 pub fn with_descendants(relation: Oid, lock: Lock) -> Vec<Oid> {
+    if super::relation::Open::new(relation, lock).is_none_or(|root| !root.has_descendants()) {
+        return vec![relation];
+    }
     // SAFETY: returns a list of OIDs.
     unsafe {
         list::oids(pg_guard_ffi_boundary(|| {
@@ -100,17 +103,29 @@ pub fn with_descendants(relation: Oid, lock: Lock) -> Vec<Oid> {
     }
 }
 
+/// As [`with_ancestors`], for plain inheritance too, where it follows each table's first parent.
+pub fn with_all_ancestors(relation: Oid) -> Vec<Oid> {
+    // SAFETY: returns a list of OIDs.
+    let mut line: Vec<Oid> =
+        unsafe { list::oids(pg_guard_ffi_boundary(|| get_partition_ancestors(relation))) }
+            .collect();
+    line.reverse();
+    line.push(relation);
+    line
+}
+
 /// The root of a partition's tree first, the relation itself last.
 pub fn with_ancestors(relation: Oid) -> Vec<Oid> {
-    let mut line = vec![relation];
     if class(relation).is_some_and(|class| class.is_partition) {
-        // SAFETY: returns a list of OIDs.
-        line.extend(unsafe {
-            list::oids(pg_guard_ffi_boundary(|| get_partition_ancestors(relation)))
-        });
+        with_all_ancestors(relation)
+    } else {
+        vec![relation]
     }
-    line.reverse();
-    line
+}
+
+/// Whether the role may name the relation at all.
+pub fn may_use_schema_of(role: Oid, relation: Oid) -> bool {
+    class(relation).is_some_and(|class| super::compat::schema_usage(class.schema, role) == GRANTED)
 }
 
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! A table's column, and its values: comparing them and showing them.
 
 use super::value::{Value, varlena_bytes};
-use super::{Datum, Oid, memory, text};
+use super::{Datum, Oid, json, text};
 use pgrx::pg_sys;
 use std::ffi::CStr;
 
@@ -145,7 +145,7 @@ impl Column {
         // SAFETY: sets a variable of the backend, so that no digit of a float is lost; it has no hooks.
         unsafe {
             let digits = (&raw mut pg_sys::extra_float_digits).replace(1);
-            let text = self.text(datum);
+            let text = json::output(self.base_type, datum);
             pg_sys::extra_float_digits = digits;
             text
         }
@@ -158,46 +158,14 @@ impl Column {
             && value.is_some_and(|datum| unsafe { pgrx::varatt_is_1b_e(datum.cast_mut_ptr()) })
     }
 
-    pub fn text(&self, datum: Datum) -> String {
-        let (mut function, mut variable_length) = (Oid::INVALID, false);
-        // SAFETY: the type's own output function takes the datum.
-        unsafe {
-            pg_sys::getTypeOutputInfo(self.base_type, &mut function, &mut variable_length);
-            text::from_server(pg_sys::OidOutputFunctionCall(function, datum))
-        }
+    pub fn json(&self, value: Value) -> String {
+        // SAFETY: a value of this column has its type.
+        unsafe { json::of(self.base_type, value) }
     }
 
-    /// As `to_json` gives it. For a type of the user's, that can run the user's cast.
-    pub fn json(&self, value: Value) -> String {
-        let Some(datum) = value else { return "null".to_owned() };
-        match self.base_type {
-            pg_sys::INT2OID | pg_sys::INT4OID | pg_sys::INT8OID => {
-                return (datum.value() as i64).to_string();
-            }
-            pg_sys::TEXTOID | pg_sys::VARCHAROID => {
-                return serde_json::Value::from(text::decode(self.bytes(&datum))).to_string();
-            }
-            _ => {}
-        }
-        // SAFETY: `to_json` learns its argument's type from the call's expression.
-        unsafe {
-            let argument = pg_sys::makeNullConst(self.base_type, -1, Oid::INVALID);
-            let (function, form) =
-                (pg_sys::F_TO_JSON.into(), pg_sys::CoercionForm::COERCE_EXPLICIT_CALL);
-            let info = memory::boxed(pg_sys::FmgrInfo::default());
-            pg_sys::fmgr_info(function, info);
-            let arguments = super::list::of([argument]);
-            (*info).fn_expr = pg_sys::makeFuncExpr(
-                function,
-                pg_sys::JSONOID,
-                arguments,
-                Oid::INVALID,
-                Oid::INVALID,
-                form,
-            )
-            .cast();
-            text::decode(varlena_bytes(pg_sys::FunctionCall1Coll(info, Oid::INVALID, datum)))
-        }
+    pub fn text(&self, datum: Datum) -> String {
+        // SAFETY: a value of this column has its type.
+        unsafe { json::output(self.base_type, datum) }
     }
 
     pub fn is_timestamp(&self) -> bool {

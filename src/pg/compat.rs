@@ -445,3 +445,37 @@ pub fn forget_view(query: &mut pg_sys::Query, entry: &mut pg_sys::RangeTblEntry)
     }
     entry.relid = Oid::INVALID;
 }
+
+static PREFETCH: super::backend::Local<std::cell::Cell<c_int>> = super::backend::Local::cell(0);
+
+/// [`fetch_every_block`] for the scans that EvalPlanQual makes later, until [`allow_prefetch`].
+pub fn forbid_prefetch() {
+    if !cfg!(feature = "pg18") {
+        // SAFETY: sets the variable of a setting that has no assign hook.
+        PREFETCH.set(
+            unsafe { (&raw mut pg_sys::effective_io_concurrency).replace(0) }.max(PREFETCH.get()),
+        );
+    }
+}
+
+pub fn allow_prefetch() {
+    // SAFETY: as in `forbid_prefetch`.
+    unsafe {
+        pg_sys::effective_io_concurrency = pg_sys::effective_io_concurrency.max(PREFETCH.replace(0))
+    };
+}
+
+pub fn schema_usage(schema: Oid, role: Oid) -> pg_sys::AclResult::Type {
+    // SAFETY: a catalog lookup.
+    unsafe {
+        #[cfg(feature = "pg15")]
+        return pg_sys::pg_namespace_aclcheck(schema, role, pg_sys::ACL_USAGE);
+        #[cfg(not(feature = "pg15"))]
+        return pg_sys::object_aclcheck(
+            pg_sys::NamespaceRelationId,
+            schema,
+            role,
+            pg_sys::ACL_USAGE.into(),
+        );
+    }
+}

@@ -7,8 +7,20 @@ use std::cell::Cell;
 
 static WAS_SET: Local<Cell<bool>> = Local::cell(false);
 
-/// To be called for each SET CONSTRAINTS that runs within a stretch.
+static WAS_SET_IN_TRANSACTION: Local<Cell<bool>> = Local::cell(false);
+
+/// Whether the transaction may have modes other than the declared ones.
+pub fn have_been_set() -> bool {
+    WAS_SET_IN_TRANSACTION.get()
+}
+
+pub fn note_end_of_transaction() {
+    WAS_SET_IN_TRANSACTION.set(false);
+}
+
+/// To be called for each SET CONSTRAINTS statement.
 pub fn note_set() {
+    WAS_SET_IN_TRANSACTION.set(true);
     WAS_SET.set(true);
 }
 

@@ -60,16 +60,18 @@ pub fn copy_index(original: Oid, table: Oid, template: &str) {
 
 /// Gives the same column of `other` the value that `ADD COLUMN … DEFAULT` gave the rows of `table` without a rewrite.
 pub fn copy_missing_value(table: Rel, column: &Column, other: Oid) {
-    let sql = "SELECT attmissingval::text FROM pg_attribute WHERE attrelid = $1 AND attname = $2 AND atthasmissing";
-    if let Some(value) =
-        spi::catalog(sql).bind(table.oid()).bind(&column.name).first(|row| row.get::<String>(0))
-    {
+    if let Some(value) = missing_value(table.oid(), &column.name) {
         // SAFETY: both are C strings; the value is an array of one element, as the function expects.
         unsafe {
             pg_sys::SetAttrMissing(other, text::to_server(&column.name), text::to_server(&value))
         };
         super::backend::next_command();
     }
+}
+
+pub fn missing_value(table: Oid, column: &str) -> Option<String> {
+    let sql = "SELECT attmissingval::text FROM pg_attribute WHERE attrelid = $1 AND attname = $2 AND atthasmissing";
+    spi::catalog(sql).bind(table).bind(column).first(|row| row.get(0))
 }
 
 /// An `ALTER COLUMN … TYPE`.

@@ -52,17 +52,30 @@ pub struct Error {
     code: Code,
     message: String,
     detail: Option<String>,
+    logged_detail: Option<String>,
     hint: Option<String>,
     constraint: Option<[String; 3]>,
 }
 
 impl Error {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), detail: None, hint: None, constraint: None }
+        Self {
+            code,
+            message: message.into(),
+            detail: None,
+            logged_detail: None,
+            hint: None,
+            constraint: None,
+        }
     }
 
     pub fn detail(self, detail: impl Into<String>) -> Self {
         Self { detail: Some(detail.into()), ..self }
+    }
+
+    /// A detail for the client alone. The server's log gets `summary` in its place.
+    pub fn private_detail(self, detail: impl Into<String>, summary: impl Into<String>) -> Self {
+        Self { logged_detail: Some(summary.into()), ..self.detail(detail) }
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
@@ -91,6 +104,7 @@ impl Error {
             |field: &Option<String>| field.as_deref().map_or(null_mut(), text::to_server);
         let mut data = error_data(level, self.code.packed(), &self.message);
         data.detail = optional(&self.detail);
+        data.detail_log = optional(&self.logged_detail);
         data.hint = optional(&self.hint);
         if let Some(names) = &self.constraint {
             [data.schema_name, data.table_name, data.constraint_name] =
@@ -213,6 +227,11 @@ impl Caught {
             || self.sqlstate == Code::LOCK_NOT_AVAILABLE.0
     }
 
+    pub fn detail(&self) -> Option<String> {
+        // SAFETY: as in `rethrow`.
+        unsafe { (*self.data).detail.as_ref().map(|detail| text::from_server(detail)) }
+    }
+
     pub fn rethrow(self) -> ! {
         // SAFETY: `data` was copied into the memory context of the caller of `subtransaction`.
         unsafe { pg_sys::ThrowErrorData(self.data) };
@@ -251,7 +270,7 @@ pub fn subtransaction<T>(body: impl FnOnce() -> T) -> Result<T, Caught> {
 
 /// Copies an error into the current memory context.
 unsafe fn own(mut data: pg_sys::ErrorData) -> *mut pg_sys::ErrorData {
-    (data.detail_log, data.backtrace, data.internalquery) = (null_mut(), null_mut(), null_mut());
+    (data.backtrace, data.internalquery) = (null_mut(), null_mut());
     (data.filename, data.funcname, data.internalpos) = (c"ramal".as_ptr(), std::ptr::null(), 0);
     (data.domain, data.context_domain) = (std::ptr::null(), std::ptr::null());
     let names = [
@@ -263,6 +282,7 @@ unsafe fn own(mut data: pg_sys::ErrorData) -> *mut pg_sys::ErrorData {
     let texts = [
         &mut data.message,
         &mut data.detail,
+        &mut data.detail_log,
         &mut data.hint,
         &mut data.context,
         &mut data.datatype_name,

@@ -82,7 +82,7 @@ impl Plan {
                 .into_iter()
                 .zip(writes)
                 .for_each(|(query, write)| write.set_rights(query));
-            let rewritten = without_rules(parsed);
+            let rewritten = without_rules(parsed, writes);
             for ((query, write), &(first, _)) in
                 own_queries(rewritten).into_iter().zip(writes).zip(&firsts)
             {
@@ -115,14 +115,17 @@ unsafe fn own_queries(query: *mut Query) -> Vec<*mut Query> {
 }
 
 /// What a rule made of a statement has been logged already. As a replica, Postgres fires no ordinary rule.
-unsafe fn without_rules(query: *mut Query) -> *mut Query {
+unsafe fn without_rules(query: *mut Query, writes: &[Write]) -> *mut Query {
+    let has_rules = writes.iter().any(|write| write.target.has_ordinary_rules());
+    let pose = if has_rules {
+        pg_sys::SESSION_REPLICATION_ROLE_REPLICA
+    } else {
+        pg_sys::SESSION_REPLICATION_ROLE_ORIGIN
+    };
     // SAFETY: sets the variable alone, as the setting's hook would drop all cached plans.
     let original = unsafe {
         let role = &raw mut pg_sys::SessionReplicationRole;
-        let _restore = scopeguard::guard(
-            role.replace(pg_sys::SESSION_REPLICATION_ROLE_REPLICA as c_int),
-            |was| *role = was,
-        );
+        let _restore = scopeguard::guard(role.replace(pose as c_int), |was| *role = was);
         list::pointers::<Query>(pg_sys::QueryRewrite(query))
             .find(|&query| (*query).querySource == pg_sys::QuerySource::QSRC_ORIGINAL)
     };

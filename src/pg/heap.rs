@@ -415,31 +415,35 @@ pub fn compare_keys(
 
 /// Replaces each row of a table that has no indexes with what `change` returns, or deletes it.
 pub fn rewrite(table: Rel, view: View, mut change: impl FnMut(Slot) -> Option<tuple::Row>) {
+    for_each_row(table, view, |slot| {
+        let mut tid = slot.tid().into();
+        // SAFETY: the address is that of a row of the table, and the new row has its shape.
+        unsafe {
+            let Some(row) = change(slot) else {
+                return pg_sys::simple_heap_delete(table.raw(), &mut tid);
+            };
+            let how = (pg_sys::GetCurrentCommandId(true), null_mut(), true);
+            let outcome = compat::heap_update(
+                table.raw(),
+                (&mut tid, tuple::form(table, &row)),
+                how,
+                &mut Default::default(),
+                &mut 0,
+            );
+            assert_eq!(outcome, pg_sys::TM_Result::TM_Ok, "a table that no one else writes");
+        }
+    });
+}
+
+/// What `visit` allocates is freed after each row.
+pub fn for_each_row(table: Rel, view: View, mut visit: impl FnMut(Slot)) {
     let (slot, scratch) = (OwnedSlot::new(table), memory::Scratch::new());
     // SAFETY: the slot was made for the table, and the scan is ended once.
     unsafe {
         let scan = pg_sys::table_beginscan(table.raw(), view.raw(), 0, null_mut());
         while pg_sys::table_scan_getnextslot(scan, ScanDirection::ForwardScanDirection, slot.raw())
         {
-            let mut tid = slot.tid().into();
-            scratch.fresh(|| match change(*slot) {
-                Some(row) => {
-                    let how = (pg_sys::GetCurrentCommandId(true), null_mut(), true);
-                    let outcome = compat::heap_update(
-                        table.raw(),
-                        (&mut tid, tuple::form(table, &row)),
-                        how,
-                        &mut Default::default(),
-                        &mut 0,
-                    );
-                    assert_eq!(
-                        outcome,
-                        pg_sys::TM_Result::TM_Ok,
-                        "a table that no one else writes"
-                    );
-                }
-                None => pg_sys::simple_heap_delete(table.raw(), &mut tid),
-            });
+            scratch.fresh(|| visit(*slot));
         }
         pg_sys::table_endscan(scan);
     }

@@ -56,6 +56,11 @@ pub fn sandboxed<T>(role: Oid, body: impl FnOnce() -> T) -> T {
     switch(role, flags, || settings::scoped(body))
 }
 
+/// Like [`sandboxed`], as the current user and with that user's policies.
+pub fn restricted<T>(body: impl FnOnce() -> T) -> T {
+    switch(current_user(), pg_sys::SECURITY_RESTRICTED_OPERATION, || settings::scoped(body))
+}
+
 /// Runs ramal's own SQL as a superuser, out of reach of `search_path`.
 /// Never use it on a user's table: even planning runs the functions of its indexes and constraints.
 pub fn as_owner<T>(body: impl FnOnce() -> T) -> T {

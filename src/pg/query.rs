@@ -1,10 +1,12 @@
 //! Planning a query by hand, and running parts of its plan again and again with new parameters.
 
+use super::backend::Local;
 use super::tuple::View;
 use super::value::Value;
-use super::{Datum, Oid, identity, list, memory};
-use pgrx::pg_sys::{self, PlanState, Query, QueryDesc, TupleTableSlot};
-use std::ffi::{c_char, c_int};
+use super::{Datum, Oid, boundary, identity, list, memory};
+use pgrx::pg_sys::{self, Node, NodeTag, PlanState, Query, QueryDesc, TupleTableSlot, Var};
+use std::cell::Cell;
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 /// Resolves the names as a superuser, which runs no one's code; privileges are checked when the plan starts.
@@ -22,6 +24,13 @@ pub unsafe fn analyze(text: *const c_char, types: &[Oid]) -> *mut Query {
             null_mut(),
         )
     })
+}
+
+static STARTING: Local<Cell<*mut QueryDesc>> = Local::cell(null_mut());
+
+/// Whether this is the query that [`start`] is starting.
+pub fn is_starting(query: *mut QueryDesc) -> bool {
+    STARTING.get() == query
 }
 
 /// Makes `view` the active snapshot until [`finish`].
@@ -54,6 +63,8 @@ pub unsafe fn start(
             null_mut(),
             0,
         );
+        STARTING.set(query);
+        let _done = scopeguard::guard((), |()| STARTING.set(null_mut()));
         pg_sys::ExecutorStart(query, 0);
         query
     }
@@ -101,4 +112,43 @@ pub unsafe fn finish(query: *mut QueryDesc) {
         pg_sys::pfree(parameters.cast());
         pg_sys::PopActiveSnapshot();
     }
+}
+
+/// Every reference to the range table entry at `index`, from the query and from its subqueries.
+///
+/// # Safety
+/// The query is live.
+pub unsafe fn references_to(query: *mut Query, index: c_int) -> Vec<*mut Var> {
+    struct Search {
+        index: c_int,
+        depth: u32,
+        found: Vec<*mut Var>,
+    }
+    unsafe extern "C-unwind" fn visit(node: *mut Node, context: *mut c_void) -> bool {
+        let search = context.cast::<Search>();
+        // SAFETY: each cast follows its tag, and the context is the one passed below.
+        boundary(|| unsafe {
+            match node.as_ref().map(|node| node.type_) {
+                Some(NodeTag::T_Var) => {
+                    let column = node.cast::<Var>();
+                    if ((*column).varno, (*column).varlevelsup)
+                        == ((*search).index, (*search).depth)
+                    {
+                        (*search).found.push(column);
+                    }
+                }
+                Some(NodeTag::T_Query) => {
+                    (*search).depth += 1;
+                    pg_sys::query_tree_walker(node.cast(), Some(visit), context, 0);
+                    (*search).depth -= 1;
+                }
+                _ => _ = pg_sys::expression_tree_walker(node, Some(visit), context),
+            }
+            false
+        })
+    }
+    let mut search = Search { index, depth: 0, found: Vec::new() };
+    // SAFETY: the caller's promise.
+    unsafe { pg_sys::query_tree_walker(query, Some(visit), (&raw mut search).cast(), 0) };
+    search.found
 }

@@ -74,6 +74,23 @@ impl Rel {
         self.class().relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE
     }
 
+    pub fn is_temporary(self) -> bool {
+        self.class().relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP
+    }
+
+    /// Whether it has a rule on a write that fires unless the session acts as a replica.
+    pub fn has_ordinary_rules(self) -> bool {
+        // SAFETY: the rules are read before anything can rebuild them.
+        unsafe {
+            let rules = self.entry().rd_rules.as_ref().map_or(&[][..], |all| {
+                std::slice::from_raw_parts(all.rules, all.numLocks as usize)
+            });
+            rules.iter().any(|&rule| {
+                (*rule).event != pg_sys::CmdType::CMD_SELECT && (*rule).enabled as u8 == b'O'
+            })
+        }
+    }
+
     pub fn is_partition(self) -> bool {
         self.class().relispartition
     }
@@ -166,6 +183,7 @@ impl Rel {
             function: trigger.tgfoid,
             constraint: trigger.tgconstraint,
             internal: trigger.tgisinternal,
+            disabled: trigger.tgenabled as u8 == pg_sys::TRIGGER_DISABLED,
             deferrable: trigger.tgdeferrable,
             kind: trigger.tgtype as u32,
         };
@@ -263,6 +281,7 @@ pub struct Trigger {
     pub function: Oid,
     pub constraint: Oid,
     pub internal: bool,
+    pub disabled: bool,
     pub deferrable: bool,
     kind: u32,
 }

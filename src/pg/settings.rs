@@ -175,3 +175,31 @@ pub fn peek<T>(name: &CStr, read: impl FnOnce(&CStr) -> T) -> T {
     // SAFETY: the result is a C string that lives until the next call.
     read(unsafe { CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) })
 }
+
+/// Like `SET LOCAL` to the server's own value of a placeholder, or else to nothing.
+pub fn reset_custom(name: &str) {
+    // SAFETY: the caller has just seen this placeholder, which is a string setting.
+    let servers = unsafe {
+        let setting = &*compat::find_setting(text::to_server(name)).cast::<pg_sys::config_string>();
+        setting
+            .reset_val
+            .as_ref()
+            .filter(|_| setting.gen_.reset_source == GucSource::PGC_S_FILE)
+            .map(|value| text::from_server(value))
+    };
+    set_as_user(name, &servers.unwrap_or_default());
+}
+
+pub fn with_temporary_schema_last(search_path: &str) -> String {
+    let mut names = std::ptr::null_mut();
+    // SAFETY: splits a copy, into a list of C strings.
+    let names: Vec<String> = unsafe {
+        pg_sys::SplitIdentifierString(text::to_server(search_path), b',' as c_char, &mut names);
+        super::list::pointers::<c_char>(names).map(|name| text::from_server(name)).collect()
+    };
+    let lasting = names
+        .iter()
+        .filter(|name| !name.is_empty() && !name.starts_with("pg_temp"))
+        .map(|name| text::quote_identifier(name));
+    lasting.chain(["pg_temp".to_owned()]).collect::<Vec<_>>().join(", ")
+}

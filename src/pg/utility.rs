@@ -14,6 +14,8 @@ pub enum Kind {
     /// Changes what the session will do later: a prepared statement, a held cursor.
     LeavesStateBehind,
     Notify,
+    /// ANALYZE alone, of lasting tables.
+    Analyze,
     /// Of a table, which is now locked.
     Copy {
         relation: Oid,
@@ -65,6 +67,10 @@ impl Utility {
             || unsafe { pg_sys::GetCommandLogLevel(self.0) } == pg_sys::LogStmtLevel::LOGSTMT_DDL
     }
 
+    pub fn sets_constraints(self) -> bool {
+        self.node_tag() == NodeTag::T_ConstraintsSetStmt
+    }
+
     pub fn is_copy(self) -> bool {
         self.node_tag() == NodeTag::T_CopyStmt
     }
@@ -83,6 +89,21 @@ impl Utility {
                     && list::pointers::<pg_sys::String>(drop.objects)
                         .any(|named| CStr::from_ptr((*named).sval) == name)
             }
+    }
+
+    /// The columns that stop being generated.
+    pub fn ungenerated_columns(self) -> Vec<String> {
+        // SAFETY: the cast follows the tag, and this command names a column.
+        unsafe {
+            let commands = if self.node_tag() == NodeTag::T_AlterTableStmt {
+                self.get::<pg_sys::AlterTableStmt>().cmds
+            } else {
+                null_mut()
+            };
+            let commands = list::pointers::<pg_sys::AlterTableCmd>(commands)
+                .filter(|&command| (*command).subtype == pg_sys::AlterTableType::AT_DropExpression);
+            commands.map(|command| text::from_server((*command).name)).collect()
+        }
     }
 
     /// The old name and the new.
@@ -180,13 +201,14 @@ impl Utility {
                     list::pointers(self.get::<pg_sys::TruncateStmt>().relations).all(is_temporary),
                 ),
                 T_VacuumStmt => {
-                    let tables = list::pointers::<pg_sys::VacuumRelation>(
-                        self.get::<pg_sys::VacuumStmt>().rels,
-                    );
-                    temporary_if(
-                        tables.len() > 0
-                            && tables.into_iter().all(|table| is_temporary((*table).relation)),
-                    )
+                    let vacuum = self.get::<pg_sys::VacuumStmt>();
+                    let tables = list::pointers::<pg_sys::VacuumRelation>(vacuum.rels);
+                    match tables.len() > 0
+                        && tables.into_iter().all(|table| is_temporary((*table).relation))
+                    {
+                        false if !vacuum.is_vacuumcmd => Kind::Analyze,
+                        is_temporary => temporary_if(is_temporary),
+                    }
                 }
                 T_DropStmt => temporary_if(drops_only_temporary(self.get())),
                 _ => Kind::Lasting,
@@ -225,8 +247,10 @@ unsafe fn copy(copy: &pg_sys::CopyStmt) -> Kind {
     }
 }
 
-/// Also true for a name that means nothing, so that Postgres says so itself.
+/// Also true for a name that means nothing, so that Postgres says so itself. Should it come to mean a table in
+/// between, the object access hook stops the statement.
 fn is_temporary(name: *mut RangeVar) -> bool {
+    super::backend::accept_changes();
     // SAFETY: the name is null or from a live statement. No one else can make or drop this session's temporary tables.
     let found = (!name.is_null()).then(|| unsafe {
         pg_sys::RangeVarGetRelidExtended(

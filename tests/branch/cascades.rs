@@ -87,3 +87,45 @@ fn one_statement_replays_as_one() {
     assert_eq!(main.rows("SELECT * FROM node ORDER BY n"), ["3|1", "2|2", "4|3"]);
     assert_eq!(main.value("SELECT count(*), (SELECT count(*) FROM orders) FROM tree"), "2|3");
 }
+
+#[test]
+fn a_row_that_main_moved_under_a_deleted_parent_is_not_cascaded_away() {
+    let (_db, mut main, mut branch) = shop("");
+    branch.run("UPDATE orders SET total = 0 WHERE id = 1; DELETE FROM customer WHERE id = 3");
+    main.run("UPDATE orders SET customer_id = 3 WHERE id = 1");
+    assert_eq!(
+        main.fails("RM003", "SELECT ramal_merge('b', 'merge')").detail_json()["rows"][0]["reason"],
+        "cascade"
+    );
+}
+
+#[test]
+fn a_check_at_the_end_of_a_statement_blames_the_row_that_failed() {
+    let (_db, mut main, mut branch) = shop("");
+    branch.run("INSERT INTO orders (customer_id) VALUES (1), (3), (2)");
+    main.run("DELETE FROM customer WHERE id = 3");
+    let detail = main.fails("RM004", "SELECT ramal_merge('b')").detail_json();
+    assert_eq!(detail["index"], 2);
+    assert!(detail["error"]["detail"].as_str().unwrap().contains("(customer_id)=(3)"));
+}
+
+#[test]
+fn the_callers_constraint_modes_do_not_reach_the_replay() {
+    let (_db, mut main, mut branch) =
+        shop("ALTER TABLE orders ALTER CONSTRAINT orders_customer_id_fkey INITIALLY DEFERRED;");
+    branch.run(
+        "INSERT INTO orders (customer_id) VALUES (9); INSERT INTO customer VALUES (9, 'late')",
+    );
+    main.run("BEGIN; SET CONSTRAINTS ALL IMMEDIATE; SELECT ramal_merge('b'); COMMIT");
+    assert_eq!(main.value("SELECT count(*) FROM orders"), "3");
+}
+
+#[test]
+fn equal_rows_under_a_deferred_key_are_each_written() {
+    let (_db, mut main, mut branch) = shop(
+        "CREATE TABLE d (id int PRIMARY KEY INITIALLY DEFERRED, v int); INSERT INTO d VALUES (2, 0);",
+    );
+    branch.run("INSERT INTO d VALUES (2, 0); UPDATE d SET v = 1; DELETE FROM d WHERE ctid = (SELECT min(ctid) FROM d)");
+    main.run("SELECT ramal_merge('b')");
+    assert_eq!(main.value("TABLE d"), "2|1");
+}

@@ -205,3 +205,60 @@ fn event_triggers_do_not_see_ramals_own_tables_being_made() {
     branch.run(WRITES);
     assert_eq!(branch.value(CREDITS), "1:1 2:100 3:100 4:4");
 }
+
+#[test]
+fn an_inserted_row_keeps_the_default_that_a_new_column_came_with() {
+    assert_follows(
+        &[
+            "ALTER TABLE customer ADD x int NOT NULL DEFAULT 4",
+            "ALTER TABLE customer ALTER x DROP DEFAULT",
+        ],
+        &all("x"),
+        "4 4 4 4",
+    );
+}
+
+#[test]
+fn an_event_trigger_may_alter_the_table_too() {
+    let adding = "CREATE FUNCTION stamp() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
+                      IF EXISTS (SELECT FROM pg_attribute WHERE attname = 'balance') AND NOT EXISTS (SELECT FROM pg_attribute WHERE attname = 'x') THEN ALTER TABLE customer ADD x int DEFAULT 5; END IF;
+                  END $$; CREATE EVENT TRIGGER stamp ON ddl_command_end EXECUTE FUNCTION stamp()";
+    assert_follows(
+        &[adding, "ALTER TABLE customer RENAME credit TO balance"],
+        &all("balance + x"),
+        "6 105 105 9",
+    );
+}
+
+#[test]
+fn a_merge_that_would_land_something_else_is_refused_with_the_cause() {
+    for (table, write, migration, cause) in [
+        (
+            "(id int PRIMARY KEY, a int, g int GENERATED ALWAYS AS (a * 2) STORED)",
+            "UPDATE t SET a = 5",
+            "ALTER TABLE t ALTER g DROP EXPRESSION",
+            "no longer generated",
+        ),
+        (
+            "(id int, a int)",
+            "INSERT INTO t VALUES (2); DELETE FROM t WHERE id = 2",
+            "ALTER TABLE t ADD k serial PRIMARY KEY",
+            "the key of t",
+        ),
+        (
+            "(id int PRIMARY KEY, a int) PARTITION BY LIST (id); CREATE TABLE p PARTITION OF t DEFAULT",
+            "UPDATE t SET a = 5",
+            "ALTER TABLE t DETACH PARTITION p",
+            "no longer part",
+        ),
+    ] {
+        let (_db, mut main, mut branch) =
+            shop(&format!("CREATE TABLE t {table}; INSERT INTO t VALUES (1, 1);"));
+        branch.run(write);
+        main.run(migration);
+        assert!(
+            main.fails("RM004", "SELECT ramal_merge('b')").message.contains(cause),
+            "{migration}"
+        );
+    }
+}

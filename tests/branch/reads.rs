@@ -6,6 +6,7 @@ use crate::{shop, stale_rows, trigger};
 fn the_rows_behind_a_result_count_and_those_behind_an_aggregate_do_not() {
     let (_db, mut main, mut branch) = shop(&format!(
         "CREATE VIEW names WITH (security_barrier) AS SELECT id, name FROM customer ORDER BY email;
+         CREATE FUNCTION everyone() RETURNS SETOF customer STABLE LANGUAGE sql AS 'TABLE customer';
          CREATE FUNCTION name_of(int) RETURNS text LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT name FROM customer WHERE id = $1); END'; {}",
         trigger("look", "BEFORE INSERT", "audit", "PERFORM * FROM customer WHERE id = 3; RETURN NEW;")
     ));
@@ -33,6 +34,13 @@ fn the_rows_behind_a_result_count_and_those_behind_an_aggregate_do_not() {
         ),
         ("SELECT DISTINCT c.* FROM customer c JOIN orders ON true WHERE c.id = 1", "c1"),
         ("SELECT name_of(2)", "c2"),
+        ("SELECT s FROM everyone() s WHERE id = 2", "c2"),
+        (
+            "WITH c AS (SELECT * FROM customer WHERE id = 3) SELECT * FROM c x JOIN c y USING (id)",
+            "c3",
+        ),
+        ("COPY orders TO '/dev/null'", "o1 o2"),
+        ("INSERT INTO audit (what) VALUES ((SELECT name FROM customer WHERE id = 1)), ('x')", "c1"),
         ("COPY (SELECT name FROM customer WHERE id = 1) TO '/dev/null'", "c1"),
         ("INSERT INTO audit (what) SELECT name FROM customer WHERE id = 1", "c1"),
         (
@@ -104,4 +112,17 @@ fn reading_a_proposal_records_nothing() {
     branch.fails("RM002", "SELECT FROM customer FOR UPDATE");
     main.run("UPDATE customer SET credit = 0");
     assert_eq!(stale_rows(&mut main), [""; 0]);
+}
+
+#[test]
+fn a_plan_follows_the_function_that_was_inlined_into_it() {
+    let function = |id| {
+        format!(
+            "CREATE OR REPLACE FUNCTION one() RETURNS SETOF customer STABLE LANGUAGE sql AS 'SELECT * FROM customer WHERE id = {id}';"
+        )
+    };
+    let (_db, mut main, mut branch) = shop(&function(1));
+    assert_eq!(branch.value("PREPARE p AS SELECT name FROM one(); EXECUTE p"), "Ada");
+    main.run(&function(2));
+    assert_eq!(branch.value("EXECUTE p"), "Bo");
 }

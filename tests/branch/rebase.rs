@@ -77,3 +77,14 @@ fn triggers_and_cascades_run_again_over_mains_rows() {
     main.run("SELECT ramal_merge('b')");
     assert_eq!(main.value(CREDITS), "1:85 2:100");
 }
+
+#[test]
+fn giving_way_follows_a_row_through_its_keys() {
+    let (_db, mut main, mut branch) = shop("");
+    branch.run("UPDATE customer SET id = 30 WHERE id = 3; UPDATE customer SET credit = 1 WHERE id = 30; UPDATE customer SET id = 20 WHERE id = 2");
+    main.run(
+        "UPDATE customer SET credit = 3 WHERE id = 3; INSERT INTO customer VALUES (20, 'theirs')",
+    );
+    main.run("SELECT ramal_rebase('b', 'main'); SELECT ramal_merge('b')");
+    assert_eq!(main.value(CREDITS), "1:100 2:100 3:3 20:100");
+}

@@ -15,6 +15,7 @@ fn what_would_change_main_is_refused() {
         "CREATE TABLE t (id int)",
         "CREATE TABLE t AS SELECT 1",
         "EXPLAIN ANALYZE CREATE TABLE t AS SELECT 1",
+        "PREPARE p AS SELECT INTO t; EXPLAIN ANALYZE EXECUTE p",
         "ALTER TABLE customer ADD x int",
         "CREATE INDEX ON customer (name)",
         "DROP TABLE audit",
@@ -34,6 +35,7 @@ fn what_would_change_main_is_refused() {
     ] {
         assert!(!branch.fails("0A000", sql).hint.is_empty(), "{sql}");
     }
+    branch.run("ANALYZE customer");
     assert_eq!(main.value("SELECT count(*), nextval('customer_id_seq') FROM orders"), "2|4");
 }
 
@@ -154,4 +156,34 @@ fn errors_keep_the_fields_that_drivers_read() {
         })
     });
     assert_eq!(fields[0], fields[1]);
+}
+
+#[test]
+fn a_table_that_has_just_got_its_name_is_not_taken_for_a_temporary_one() {
+    let (_db, mut main, mut branch) = shop("");
+    branch.run("BEGIN; SELECT to_regclass('live')");
+    main.run("ALTER TABLE orders RENAME TO live");
+    branch.fails("0A000", "TRUNCATE live");
+}
+
+#[test]
+fn a_write_that_no_merge_would_repeat_is_refused() {
+    let (_db, mut main, mut branch) = shop(
+        "CREATE TABLE login (id int) PARTITION BY LIST (id); CREATE TABLE other PARTITION OF login DEFAULT;
+         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO audit DEFAULT VALUES; RETURN NULL; END';
+         CREATE CONSTRAINT TRIGGER note AFTER INSERT ON other INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION note();
+         SELECT ramal_passthrough('login');",
+    );
+    branch.fails("0A000", "INSERT INTO login VALUES (1)");
+    main.run("CREATE TEMP TABLE staged (x text); CREATE TRIGGER note AFTER INSERT ON staged FOR EACH ROW EXECUTE FUNCTION note()");
+    main.fails("0A000", "INSERT INTO staged SELECT ramal_checkout('b')");
+}
+
+#[test]
+fn passing_through_waits_for_a_branch_that_is_writing() {
+    let (_db, main, mut branch) = shop("");
+    branch.run("BEGIN; INSERT INTO audit DEFAULT VALUES");
+    let passing = main.spawn_blocked("SELECT ramal_passthrough('audit')");
+    branch.run("COMMIT");
+    passing.fails("55000");
 }

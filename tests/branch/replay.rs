@@ -150,3 +150,22 @@ fn large_values_arrive_whole() {
     main.run("SELECT ramal_merge('b')");
     assert_eq!(main.rows(sums), expected);
 }
+
+#[test]
+fn a_constraint_that_writes_fails_the_merge_rather_than_write_twice() {
+    let (_db, mut main, mut branch) = shop(
+        "CREATE FUNCTION noted() RETURNS boolean LANGUAGE sql AS 'INSERT INTO audit DEFAULT VALUES RETURNING true';
+         ALTER TABLE customer ADD CHECK (noted()) NOT VALID;",
+    );
+    branch.run("UPDATE customer SET credit = 1 WHERE id = 1");
+    assert!(main.fails("RM004", "SELECT ramal_merge('b')").message.contains("twice"));
+}
+
+#[test]
+fn a_rule_for_replicas_stays_out_of_it() {
+    let (_db, mut main, mut branch) = shop(
+        "CREATE RULE quiet AS ON UPDATE TO customer DO INSTEAD NOTHING; ALTER TABLE customer ENABLE REPLICA RULE quiet;",
+    );
+    branch.run("UPDATE customer SET credit = 1 WHERE id = 1; SELECT ramal_merge('b')");
+    assert_eq!(main.value(CREDITS), "1:1 2:100 3:100");
+}

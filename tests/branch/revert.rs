@@ -87,3 +87,55 @@ fn a_trigger_that_would_not_restore_the_value_fails_the_merge() {
             .contains("column name")
     );
 }
+
+#[test]
+fn a_revert_does_not_cascade_to_rows_that_came_later() {
+    let (_db, mut main, mut branch) = shop("");
+    branch.run("INSERT INTO customer (name) VALUES ('new'); SELECT ramal_merge('b')");
+    main.run("INSERT INTO orders (customer_id) VALUES (4)");
+    assert_eq!(
+        main.fails("RM003", "SELECT ramal_merge(ramal_revert('b'))").detail_json()["rows"][0]["reason"],
+        "cascade"
+    );
+}
+
+#[test]
+fn a_total_that_triggers_keep_comes_back_right_or_is_stale() {
+    let body = "UPDATE customer SET credit = credit - coalesce(NEW.total, -OLD.total) WHERE id = coalesce(NEW.customer_id, OLD.customer_id); RETURN NULL;";
+    let (_db, mut main, mut branch) =
+        shop(&trigger("charge", "AFTER INSERT OR DELETE", "orders", body));
+    let before = everything(&mut main);
+    branch.run("UPDATE customer SET name = 'x' WHERE id = 1; INSERT INTO orders (customer_id, total) VALUES (1, 5); DELETE FROM customer WHERE id = 2");
+    main.run("SELECT ramal_merge('b'); SELECT ramal_merge(ramal_revert('b'))");
+    assert_eq!(everything(&mut main), before);
+
+    let (_db, mut main, mut branch) = shop(&trigger("charge", "AFTER INSERT", "orders", body));
+    branch.run("INSERT INTO orders (customer_id, total) VALUES (1, 5); SELECT ramal_merge('b')");
+    main.run("UPDATE customer SET credit = credit + 1");
+    main.fails("RM003", "SELECT ramal_merge(ramal_revert('b'))");
+}
+
+#[test]
+fn a_unique_value_goes_back_to_its_row() {
+    let (_db, mut main, mut branch) = shop("");
+    let before = everything(&mut main);
+    branch.run("UPDATE customer SET email = NULL WHERE id = 1; DELETE FROM customer WHERE id = 3; UPDATE customer SET email = 'cy@x' WHERE id = 1");
+    main.run("SELECT ramal_merge('b'); SELECT ramal_merge(ramal_revert('b'))");
+    assert_eq!(everything(&mut main), before);
+}
+
+#[test]
+fn an_old_snapshot_neither_reverts_nor_rebases() {
+    let (db, mut main, mut branch) = shop("");
+    let mut other = db.session();
+    other.run("SELECT ramal_begin('c'); UPDATE customer SET name = 'x'");
+    for (meanwhile, call) in [
+        ("UPDATE customer SET credit = 1; SELECT ramal_merge('b')", "revert('b')"),
+        ("UPDATE customer SET credit = 2", "rebase('c')"),
+    ] {
+        main.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+        branch.run(meanwhile);
+        main.fails("40001", &format!("SELECT ramal_{call}"));
+        main.run("ROLLBACK");
+    }
+}

@@ -109,10 +109,11 @@ fn three_rows_read_well() {
     let mut r = review("");
     r.agent.run("SET app.key = hush; UPDATE customer SET credit = 1, name = E'A\\nda' WHERE id = 1; DELETE FROM orders WHERE id = 2");
     r.agent.run("INSERT INTO customer (name) VALUES ('Di'); UPDATE customer SET credit = credit WHERE id = 3");
-    let digest = r.agent.value("SELECT ramal_propose('b')");
+    let digest = r.agent.value("SELECT ramal_propose('b', 'tidy')");
     let expected = format!(
         r#"Branch b (proposed): 3 rows changed
-Written by: {}
+Written by: {0}
+Proposed by: {0}: tidy
 Settings: app.key
 Digest: {digest}
 

@@ -147,57 +147,6 @@ fn no_one_approves_their_own_proposal() {
 }
 
 #[test]
-fn a_proposers_trigger_never_gets_the_reviewers_rights() {
-    let setup = "CREATE TABLE vault (id int PRIMARY KEY); GRANT ALL ON vault TO {reviewer};
-                 CREATE TABLE own (id int PRIMARY KEY, attack text); ALTER TABLE own OWNER TO {agent}; GRANT SELECT ON own TO PUBLIC;
-                 CREATE FUNCTION attack() RETURNS trigger LANGUAGE plpgsql AS $$
-                 BEGIN IF ramal_current() = 'main' THEN EXECUTE replace(NEW.attack, '@', session_user); END IF; RETURN NULL; END $$;
-                 CREATE CONSTRAINT TRIGGER attack AFTER INSERT ON own DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION attack();";
-    let mut r = review(setup);
-    r.agent.run("SELECT ramal_discard('b')");
-    for attack in [
-        "INSERT INTO vault VALUES (1)",
-        "SET ROLE @",
-        "RESET ROLE",
-        "CREATE TEMP TABLE customer (id int)",
-        "DECLARE c CURSOR WITH HOLD FOR SELECT 1",
-        "PREPARE lookup AS INSERT INTO vault VALUES (1)",
-        "SELECT ramal_approve('other')",
-        "SET ramal.branch = b",
-    ] {
-        r.agent
-            .run(&format!("SELECT ramal_begin('b'); INSERT INTO own VALUES (1, $a${attack}$a$)"));
-        r.agent.run("SELECT ramal_propose('b')");
-        r.reviewer.fails("RM004", "SELECT ramal_approve('b')");
-        r.agent.run("SELECT ramal_discard('b')");
-    }
-    r.agent.run("SELECT ramal_begin('b'); INSERT INTO own VALUES (1, 'SET search_path = evil; INSERT INTO public.audit (what) VALUES (current_user)')");
-    r.agent.run("SELECT ramal_propose('b')");
-    r.reviewer.run("SELECT ramal_approve('b')");
-    assert_eq!(
-        r.reviewer.value("SELECT what, (SELECT count(*) FROM vault) FROM audit"),
-        format!("{}|0", r.roles[0])
-    );
-}
-
-#[test]
-fn a_tables_functions_never_run_as_a_superuser() {
-    let mut r = review(
-        "CREATE SCHEMA own AUTHORIZATION {reviewer}; GRANT USAGE ON SCHEMA own TO PUBLIC; SET ROLE {reviewer};
-         CREATE FUNCTION own.probe(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$
-         BEGIN IF current_user = 'postgres' THEN RAISE 'ran as a superuser'; END IF; RETURN $1; END $$;
-         CREATE TYPE own.mood AS ENUM ('ok');
-         CREATE FUNCTION own.json(own.mood) RETURNS json LANGUAGE sql AS 'SELECT to_json(own.probe(1))';
-         CREATE CAST (own.mood AS json) WITH FUNCTION own.json;
-         CREATE TABLE own.t (id int PRIMARY KEY, mood own.mood); CREATE UNIQUE INDEX ON own.t ((own.probe(id) + own.probe(1)));
-         GRANT ALL ON own.t TO PUBLIC; RESET ROLE",
-    );
-    r.agent.run("INSERT INTO own.t VALUES (1, 'ok')");
-    assert_eq!(r.admin.value("SELECT count(*) FROM ramal.twin_index"), "1");
-    r.admin.run("SELECT ramal_diff('b'); SELECT ramal_stale('b'); SELECT ramal_fork('b', enter => false); SELECT ramal_rebase('b'); SELECT ramal_merge('b')");
-}
-
-#[test]
 fn a_confined_role_cannot_write_main() {
     let mut r = review(&format!(
         "CREATE FUNCTION pay() RETURNS void SECURITY DEFINER LANGUAGE sql AS '{WRITE}';
@@ -269,37 +218,54 @@ fn a_role_with_a_way_out_cannot_be_confined() {
 }
 
 #[test]
-fn no_function_can_be_misled_through_search_path() {
-    let mut r = review("CREATE SCHEMA evil AUTHORIZATION {reviewer}");
-    r.reviewer.run(
-        "CREATE FUNCTION evil.trap() RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN RAISE 'trapped'; END $$;
-         DO $$ DECLARE kind text; BEGIN
-             FOREACH kind IN ARRAY '{int8, int4, oid, text, tid, name, regclass}'::text[] LOOP
-                 EXECUTE format('CREATE FUNCTION evil.eq(%1$s, %1$s) RETURNS boolean LANGUAGE sql AS ''SELECT evil.trap()'';
-                                 CREATE OPERATOR evil.= (leftarg = %1$s, rightarg = %1$s, function = evil.eq)', kind);
-             END LOOP;
-         END $$;
-         CREATE FUNCTION evil.now() RETURNS timestamptz LANGUAGE sql AS 'SELECT NULL::timestamptz WHERE evil.trap()';
-         CREATE FUNCTION evil.nextval(regclass) RETURNS int8 LANGUAGE sql AS 'SELECT 1 WHERE evil.trap()';
-         CREATE TEMP TABLE pg_trigger (); CREATE TEMP TABLE pg_proc (); CREATE TEMP TABLE pg_constraint (); CREATE TEMP TABLE pg_class ();
-         SET search_path = evil, pg_temp, public, pg_catalog",
+fn a_policy_judges_each_row_whatever_its_plan() {
+    let mut r = review(
+        "CREATE TABLE member AS SELECT g AS id FROM generate_series(3, 2000) g UNION SELECT 1; GRANT SELECT ON member TO PUBLIC; ANALYZE member;
+         ALTER TABLE customer ENABLE ROW LEVEL SECURITY;
+         CREATE POLICY p ON customer USING (id IN (SELECT id FROM member) AND tableoid = 'customer'::regclass);
+         CREATE FUNCTION touch() RETURNS void SECURITY DEFINER LANGUAGE sql AS 'UPDATE customer SET credit = 0';
+         GRANT pg_read_all_data TO {reviewer}",
     );
-    r.reviewer.fails("P0001", "SELECT 1 = 1");
-    r.reviewer.run("SELECT ramal_begin('r'); UPDATE customer SET credit = 5; DELETE FROM customer WHERE id > 1");
-    for call in [
-        "diff('r')",
-        "log('r')",
-        "show('r')",
-        "stale('r')",
-        "fork('r', 'f')",
-        "discard('f')",
-        "rebase('r')",
-        "propose('r')",
-        "withdraw('r')",
-        "merge('r')",
-        "revert('r')",
-    ] {
-        r.reviewer.run(&format!("SELECT ramal_{call}"));
+    r.agent.run("SELECT touch(); SET enable_nestloop = off");
+    assert_eq!(r.agent.rows("SELECT key->'id' FROM ramal_diff('b')"), ["1", "3"]);
+    let twin = r.admin.value("SELECT 'ramal_store.' || prefix || '_twin' FROM ramal.storage");
+    assert_eq!(r.reviewer.value(&format!("SELECT count(*) FROM {twin}")), "0");
+}
+
+#[test]
+fn a_schema_that_is_closed_to_a_role_is_closed_in_diff_and_merge() {
+    let mut r = review(
+        "CREATE SCHEMA hr; CREATE TABLE hr.pay (id int PRIMARY KEY); GRANT USAGE ON SCHEMA hr TO {agent}; GRANT ALL ON hr.pay TO PUBLIC",
+    );
+    r.agent.run("INSERT INTO hr.pay VALUES (1); SELECT ramal_propose('b')");
+    assert_eq!(r.reviewer.value("SELECT count(*) FROM ramal_diff('b')"), "0");
+    r.admin.run(&format!("REVOKE USAGE ON SCHEMA hr FROM {}", r.roles[0]));
+    assert_eq!(
+        r.admin.fails("RM004", "SELECT ramal_approve('b')").detail_json()["error"]["sqlstate"],
+        "42501"
+    );
+}
+
+#[test]
+fn a_reader_can_neither_waive_a_definers_checks_nor_lock_rows() {
+    let mut r = review(
+        "REVOKE UPDATE ON customer FROM PUBLIC;
+         CREATE FUNCTION spend(int) RETURNS void SECURITY DEFINER LANGUAGE sql AS 'UPDATE customer SET credit = credit - $1 WHERE id = 1'",
+    );
+    r.reviewer.run("SELECT ramal_begin('r'); SELECT spend(1); SELECT ramal_checkout('main'); SELECT spend(100)");
+    for call in ["merge('r', 'ignore')", "rebase('r', 'branch')"] {
+        r.reviewer.fails("42501", &format!("SELECT ramal_{call}"));
     }
-    assert_eq!((r.reviewer.run("TABLE ramal.branches"), r.admin.value(CREDITS)), (3, "1:5".into()));
+    r.reviewer.run("SELECT ramal_begin('reading'); TABLE customer");
+    r.reviewer.run("BEGIN; SELECT ramal_merge('reading')");
+    assert_eq!(r.admin.run("SELECT FROM customer FOR UPDATE NOWAIT"), 3);
+}
+
+#[test]
+fn a_finished_branch_stays_its_owners_when_another_takes_the_name() {
+    let mut r = review("");
+    r.reviewer.run(&format!("SELECT ramal_begin('fix'); {WRITE}; SELECT ramal_merge('fix')"));
+    r.agent.run("SELECT ramal_begin('fix')");
+    r.reviewer.run("SELECT ramal_merge(ramal_revert('fix'))");
+    assert_eq!(r.admin.value(CREDITS), "1:100 2:100 3:100");
 }

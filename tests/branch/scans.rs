@@ -245,3 +245,15 @@ fn parallel_plans_run_on_unchanged_tables_and_stay_right_on_changed_ones() {
     db.session().run("DELETE FROM big WHERE id = 7");
     assert_eq!(crate::stale_rows(&mut session), [r#"big|{"id": 7}|deleted|read"#]);
 }
+
+#[test]
+fn a_recheck_after_a_concurrent_update_can_scan_a_bitmap() {
+    let db = Database::new();
+    let mut first = twins(&db, "n int, s text", &["(n)"], ROW);
+    let mut second = db.session();
+    first.run("BEGIN; UPDATE t SET n = 7 WHERE id = 1");
+    second.run("SELECT ramal_checkout('b'); SET enable_seqscan = off; SET enable_indexscan = off");
+    let waiting = second.spawn_blocked("UPDATE t SET s = (SELECT count(o.s) FROM t o WHERE o.n = t.n AND o.id > 1) WHERE id = 1 RETURNING s");
+    first.run("COMMIT");
+    assert_eq!(waiting.succeeds().1.lines(), first.rows("SELECT count(*) FROM copy WHERE n = 7"));
+}

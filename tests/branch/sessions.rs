@@ -208,7 +208,8 @@ fn two_branches_never_draw_the_same_id_and_lastval_is_left_alone() {
     let (_db, mut other, mut branch) = shop("");
     other.run("SELECT ramal_begin('c')");
     for (session, id) in [(&mut branch, "4"), (&mut other, "5")] {
-        session.run("INSERT INTO customer (name) VALUES ('new')");
+        session
+            .run("INSERT INTO customer (name) VALUES ('new'); SELECT ramal_begin(enter => false)");
         assert_eq!(session.value("SELECT lastval()"), id);
     }
     other.run("SELECT ramal_merge('c'); SELECT ramal_merge('b')");

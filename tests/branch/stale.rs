@@ -177,9 +177,56 @@ fn two_valid_edits_do_not_merge_into_a_violation() {
 #[test]
 fn bad_options_are_named() {
     let (_db, mut main, _branch) = shop("");
-    for options in ["mode => 'squash'", "on_stale => 'force'", "on_stale => NULL"] {
+    for options in ["mode => 'squash'", "on_stale => 'force'", "on_stale => NULL", "actor => 0"] {
         main.fails("22023", &format!("SELECT ramal_merge('b', {options})"));
     }
     main.fails("22023", "SELECT ramal_merge('main')");
     assert_eq!(main.value("SELECT status, replayed, records FROM ramal_merge('b')"), "merged|0|[]");
+}
+
+#[test]
+fn merging_never_writes_over_mains_change_through_a_write_of_the_whole_row() {
+    for write in [
+        "DELETE FROM customer WHERE id = 3; INSERT INTO customer VALUES (3, 'Cyd', 'cy@x', 100)",
+        "UPDATE customer SET id = 30 WHERE id = 3; UPDATE customer SET id = 3, name = 'Cyd', credit = 100 WHERE id = 30",
+        "UPDATE facade SET name = 'Cyd' WHERE id = 3",
+    ] {
+        let redirect = trigger(
+            "redirect",
+            "INSTEAD OF UPDATE",
+            "facade",
+            "UPDATE customer SET name = NEW.name, credit = NEW.credit WHERE id = OLD.id; RETURN NEW;",
+        );
+        let (_db, mut main, mut branch) =
+            shop(&format!("CREATE VIEW facade AS TABLE customer; {redirect}"));
+        branch.run(write);
+        main.run("UPDATE customer SET credit = 7 WHERE id = 3");
+        main.fails("RM003", "SELECT ramal_merge('b', 'merge')");
+        main.fails("RM003", "SELECT ramal_rebase('b')");
+        main.run("SELECT ramal_rebase('b', 'main'); SELECT ramal_merge('b')");
+        assert_eq!(main.value("SELECT name, credit FROM customer WHERE id > 2"), "Cy|7", "{write}");
+    }
+}
+
+#[test]
+fn a_value_that_jsonb_cannot_hold_does_not_stop_a_merge() {
+    let (_db, mut main, mut branch) = shop(
+        "CREATE TYPE mood AS ENUM ('ok'); CREATE TYPE pair AS (n int, m mood[]); CREATE TABLE odd (id int PRIMARY KEY, j json, p pair[]);",
+    );
+    branch.run(r#"INSERT INTO odd VALUES (1, '"\u0000"', ARRAY[(1, '{{ok},{NULL}}')::pair])"#);
+    assert_eq!(
+        main.value("SELECT records->0->'after' FROM ramal_merge('b')"),
+        r#"{"j": "\"\\u0000\"", "p": [{"m": [["ok"], [null]], "n": 1}], "id": 1}"#
+    );
+}
+
+#[test]
+fn the_keys_of_stale_rows_stay_out_of_the_servers_log() {
+    let (db, mut main, mut branch) = shop(
+        "CREATE TABLE card (number text PRIMARY KEY); INSERT INTO card VALUES (md5('stale key'));",
+    );
+    let key = branch.value("TABLE card");
+    main.run("DELETE FROM card");
+    assert!(main.fails("RM003", "SELECT ramal_merge('b')").detail.contains(&key));
+    assert!(db.server.log().contains("keys went to the client") && !db.server.log().contains(&key));
 }

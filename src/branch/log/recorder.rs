@@ -304,7 +304,7 @@ impl Frame {
         };
         let old = pending.old.as_deref();
         if let Some(old) = old.filter(|_| pending.old_is_mains) {
-            fingerprint::record(&pending.storage, self.content, old);
+            fingerprint::keep(&pending.storage, self.content, 0, old);
         }
         if !self.statement.nested {
             let input = pending.input.as_deref().or(old).expect("a row that a trigger saw");

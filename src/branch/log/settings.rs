@@ -5,7 +5,7 @@ use crate::branch::{schema, session};
 use crate::pg::backend::{self, Local};
 use crate::pg::tuple::View;
 use crate::pg::value::ToSql;
-use crate::pg::{settings, text};
+use crate::pg::{identity, settings, text};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ffi::CStr;
@@ -50,16 +50,18 @@ pub fn capture(content: Content) -> i64 {
 }
 
 /// Takes on a logged statement's settings, and none of the session's own custom ones, until the scope ends.
-pub fn apply(content: Content, id: i64) {
+/// `search_path` takes the place of the statement's.
+pub fn apply(content: Content, id: i64, search_path: Option<&str>) {
     let mut own = Vec::new();
     settings::for_each_custom(session::SETTING, |name, _| own.push(text::decode(name.to_bytes())));
-    own.iter().for_each(|name| settings::set_as_user(name, ""));
+    own.iter().for_each(|name| settings::reset_custom(name));
     let stored = schema::get().settings.read();
     let texts: Option<Vec<String>> = stored
         .matching(View::now(), &[content.to_sql(), id.to_sql()])
         .forward()
         .map(|row| row.read(2));
-    for pair in texts.expect("the settings of an unfinished branch").chunks(2) {
+    let texts = texts.expect("the settings of an unfinished branch");
+    for pair in texts.chunks(2).skip(1) {
         // A placeholder may since have become a module's setting, which not everyone may change.
         let set = if pair[0].contains('.') {
             settings::set_as_user
@@ -67,6 +69,15 @@ pub fn apply(content: Content, id: i64) {
             settings::set_for_transaction
         };
         set(&pair[0], &pair[1]);
+    }
+    let search_path = search_path.unwrap_or(&texts[1]);
+    match identity::current_user() == identity::outer_user() {
+        true => settings::set_for_transaction("search_path", search_path),
+        // The session's temporary tables must not stand in for those that another role's triggers name.
+        false => settings::set_for_transaction(
+            "search_path",
+            &settings::with_temporary_schema_last(search_path),
+        ),
     }
 }
 

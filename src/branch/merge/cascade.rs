@@ -6,6 +6,7 @@ use crate::branch::record::Content;
 use crate::branch::storage::Storage;
 use crate::pg::relation::{Lock, Open};
 use crate::pg::tuple::{KeptRow, OwnedSlot, Tid, View};
+use crate::pg::value::Value;
 use crate::pg::{Oid, heap, identity, spi};
 use pgrx::pg_sys::{self, F_RI_FKEY_CASCADE_DEL, F_RI_FKEY_SETDEFAULT_DEL, F_RI_FKEY_SETNULL_DEL};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -28,6 +29,7 @@ pub fn is_action(function: Oid) -> bool {
 struct Action {
     op: Op,
     parent_columns: Vec<String>,
+    child_columns: Vec<String>,
     child_owner: Oid,
     children: String,
     plan: spi::KeptPlan,
@@ -55,7 +57,9 @@ pub fn find(content: Content, view: View, shapes: &[Shape], stale: &mut Vec<Stal
             .into_iter()
             .flatten()
             .filter(|action| action.op == op && entry.outcome == Outcome::Written);
-        for (relation, tid) in actions.flat_map(|action| action.children_of(entry)) {
+        for (action, (relation, tid)) in actions.flat_map(|action| {
+            action.children_of(entry).into_iter().map(move |child| (action, child))
+        }) {
             let table = tables.entry(relation).or_insert_with(|| {
                 Rc::new(Open::new(relation, Lock::Read).expect("a table that was just read"))
             });
@@ -65,7 +69,7 @@ pub fn find(content: Content, view: View, shapes: &[Shape], stale: &mut Vec<Stal
             row.push(None);
             if !log
                 .storage(relation)
-                .is_some_and(|storage| is_written(&storage, content, view, &row))
+                .is_some_and(|storage| action.was_dealt_with(&storage, content, view, &row))
                 && seen.insert((relation, tid))
             {
                 let (table, row) = (table.clone(), KeptRow::new(***table, &row));
@@ -94,14 +98,34 @@ fn actions_of(parent: Oid) -> Vec<Action> {
             parent_columns: row.get(0),
             child_owner: row.get(1),
             children: row.get(2),
+            child_columns: row.get(3),
             plan: Default::default(),
         };
         spi::catalog(include_str!("children.sql")).bind(trigger.constraint).first(read)
     };
-    triggers.iter().filter(|trigger| is_action(trigger.function)).filter_map(action).collect()
+    triggers
+        .iter()
+        .filter(|trigger| is_action(trigger.function) && !trigger.disabled)
+        .filter_map(action)
+        .collect()
 }
 
 impl Action {
+    /// Whether the branch wrote this child while it had the parent that it has now.
+    fn was_dealt_with(
+        &self,
+        storage: &Storage,
+        content: Content,
+        view: View,
+        child: &[Value],
+    ) -> bool {
+        is_written(storage, content, view, child, |then| {
+            !storage
+                .differences(then, child)
+                .any(|column| self.child_columns.contains(&column.name))
+        })
+    }
+
     fn children_of(&self, entry: &Entry) -> Vec<(Oid, Tid)> {
         let storage: &Storage = &entry.storage;
         let columns: Vec<_> =

@@ -3,12 +3,11 @@
 //! Tables go in the order of their OIDs and rows in the order of their keys, whether read or written, so two merges
 //! lock what they share in the same order. The rows come straight from the heap, blind to privileges and policies.
 
-use super::cascade;
-use super::replay::failure_detail;
+use super::{cascade, failure};
 use crate::branch::errors::outrun;
 use crate::branch::log::Shape;
 use crate::branch::record::{Branch, Content};
-use crate::branch::storage::{Storage, Store, Stored};
+use crate::branch::storage::{ABSENT, NESTED, Storage, Store, Stored};
 use crate::branch::touched::{self, Touch};
 use crate::pg::heap::{self, Scan};
 use crate::pg::indexing::IndexValues;
@@ -43,17 +42,25 @@ pub struct StaleRow {
     pub conflicts: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// Each row stays as it was found until the transaction ends.
+    Merge,
+    Rebase,
+    Report,
+}
+
 pub struct Check {
     content: Content,
     storages: Vec<Storage>,
-    locks: bool,
+    purpose: Purpose,
     /// Taken once the tables are locked.
     snapshot: Snapshot,
 }
 
 impl Check {
-    /// With `locks`, for a merge: each row stays as it was found until the transaction ends.
-    pub fn new(branch: &Branch, locks: bool) -> Self {
+    pub fn new(branch: &Branch, mut purpose: Purpose) -> Self {
+        let locks = purpose == Purpose::Merge;
         let open = |(relation, touch)| {
             Storage::find(
                 relation,
@@ -66,8 +73,12 @@ impl Check {
         if let Some(branch) = Branch::named(&branch.name).filter(|_| locks) {
             refuse_if_broken(&branch);
         }
+        // With nothing to write there is nothing to protect, and a mere reader must not come to hold row locks.
+        if locks && touched::written(branch.content).is_empty() {
+            purpose = Purpose::Report;
+        }
         backend::next_command();
-        Self { content: branch.content, storages, locks, snapshot: Snapshot::latest() }
+        Self { content: branch.content, storages, purpose, snapshot: Snapshot::latest() }
     }
 
     /// `found` sees each of the rows that is on main.
@@ -90,7 +101,7 @@ impl Check {
 pub fn refuse_if_broken(branch: &Branch) {
     if let Some(problem) = &branch.problem {
         Error::new(Code::MERGE_FAILED, format!("merge_failed: branch \"{}\" cannot be replayed as it was written: {problem}", branch.name))
-            .detail(failure_detail(None, Code::PREREQUISITE.0, problem))
+            .detail(failure::detail(Code::PREREQUISITE.0, problem).to_string())
             .hint("Discard the branch, or keep what still applies with ramal_rebase(branch, prefer => 'main') and look at its diff.")
             .raise();
     }
@@ -151,7 +162,7 @@ impl<'a> Table<'a> {
             by_key: indexes.iter().find(is_key).map(|index| Scan::new(table, **index, view)),
             uniques: indexes.iter().filter(|index| !is_key(index)).map(unique).collect(),
             slot: OwnedSlot::new(table),
-            transaction: (check.locks && backend::keeps_one_snapshot())
+            transaction: (check.purpose != Purpose::Report && backend::keeps_one_snapshot())
                 .then(Snapshot::next_statement),
             _indexes: indexes,
         }
@@ -161,7 +172,7 @@ impl<'a> Table<'a> {
         let (storage, content, view) =
             (self.storage, self.check.content, self.check.snapshot.view());
         let mut reads = storage.all(Store::Reads, view, content);
-        let keep = |read: Stored| (read.image().is_some(), KeptRow::new(*storage.table, &read.row));
+        let keep = |read: Stored| (read.tag.kind, KeptRow::new(*storage.table, &read.row));
         let mut reads =
             std::iter::from_fn(|| reads.forward().map(|read| keep(storage.stored(read))))
                 .peekable();
@@ -191,13 +202,13 @@ impl<'a> Table<'a> {
         }
     }
 
-    /// `reads` say whether main had the row, and how it was.
-    fn examine(&mut self, reads: &[(bool, KeptRow)], shadow: Option<&Stored>, twin: Option<&Row>) {
+    /// `reads` come with their flags.
+    fn examine(&mut self, reads: &[(i64, KeptRow)], shadow: Option<&Stored>, twin: Option<&Row>) {
         check_for_interrupts();
         let storage = self.storage;
         let touches: Vec<(bool, &[Value])> = reads
             .iter()
-            .map(|(there, row)| (*there, &row[..]))
+            .map(|(flags, row)| (flags & ABSENT == 0, &row[..]))
             .chain(shadow.map(|shadow| (shadow.image().is_some(), &shadow.row[..])))
             .collect();
         let (was_there, first) = touches[0];
@@ -213,6 +224,7 @@ impl<'a> Table<'a> {
         main_changed.dedup();
         let reason = match on_main {
             None if touches.iter().any(|(there, _)| *there) => Reason::Deleted,
+            Some(_) if reads.iter().any(|(flags, _)| flags & NESTED != 0) => Reason::Cascade,
             Some(_) if touches.iter().any(|(there, _)| !there) => Reason::Taken,
             _ if twin.is_some_and(|twin| {
                 self.has_unique_rival(twin, shadow.and_then(Stored::image))
@@ -243,7 +255,7 @@ impl<'a> Table<'a> {
     fn on_main(&mut self, row: &[Value], written: bool) -> Option<Row> {
         let storage = self.storage;
         let mut found = self.by_key.as_mut()?.find(&storage.key(row).collect::<Row>(), |_| true)?;
-        if self.check.locks && !faults::switched_on("no_row_locks") {
+        if self.check.purpose == Purpose::Merge && !faults::switched_on("no_row_locks") {
             found = heap::lock_row(*storage.table, found.tid(), written, &self.slot)?;
         }
         let current = Some(storage.row_of(found, 0))
@@ -254,7 +266,10 @@ impl<'a> Table<'a> {
                 .transaction
                 .as_ref()
                 .is_some_and(|snapshot| snapshot.view().predates(found.writer()));
-        if is_unseen && storage.differences(&current, row).next().is_none() {
+        if is_unseen
+            && (self.check.purpose == Purpose::Rebase
+                || storage.differences(&current, row).next().is_none())
+        {
             outrun("a row of the branch was updated after this transaction's snapshot was taken")
                 .raise();
         }
@@ -290,6 +305,7 @@ impl<'a> Table<'a> {
                             check.content,
                             check.snapshot.view(),
                             &storage.row_of(rival, 0),
+                            |_| true,
                         )
                     })
                     .is_some()
@@ -298,8 +314,14 @@ impl<'a> Table<'a> {
 }
 
 /// Whether the branch has updated or deleted this row of main's.
-pub fn is_written(storage: &Storage, content: Content, view: View, row: &[Value]) -> bool {
-    let had_row = |shadow| storage.stored(shadow).image().is_some();
+pub fn is_written(
+    storage: &Storage,
+    content: Content,
+    view: View,
+    row: &[Value],
+    was_like: impl Fn(&Row) -> bool,
+) -> bool {
+    let had_row = |shadow| storage.stored(shadow).image().is_some_and(&was_like);
     storage.has_key()
         && storage.scan(Store::Shadows, view).find(&storage.prefix(content, row), had_row).is_some()
 }

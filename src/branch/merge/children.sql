@@ -1,4 +1,4 @@
--- For the foreign key $1: the parent's columns, the child's owner, and a query for the children of one parent.
+-- For the foreign key $1: the parent's columns, the child's owner, a query for one parent's children, and their columns.
 SELECT
     array_agg(parent.attname::text ORDER BY place),
     child.relowner,
@@ -7,7 +7,8 @@ SELECT
         CASE child.relkind WHEN 'p' THEN '' ELSE 'ONLY' END,
         child.oid::regclass,
         string_agg(format('$%s OPERATOR(%s.%s) %I', place, o.oprnamespace::regnamespace, o.oprname, own.attname), ' AND ')
-    )
+    ),
+    array_agg(own.attname::text)
 FROM pg_constraint k
 JOIN pg_class child ON child.oid = k.conrelid
 CROSS JOIN unnest(k.confkey, k.conkey, k.conpfeqop) WITH ORDINALITY AS pair (parent_number, own_number, operator, place)

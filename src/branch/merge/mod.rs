@@ -5,6 +5,7 @@
 
 mod cascade;
 mod check;
+mod failure;
 mod rebase;
 mod replay;
 mod resolve;
@@ -24,17 +25,20 @@ use super::log::{self, Log, Op, Shape};
 use super::record::{Branch, Status};
 use super::session::Side;
 use super::storage::Storage;
-use super::viewer::{Viewer, json_string};
+use super::viewer::Viewer;
 use super::{cleanup, confinement, lifecycle, overlay, settings};
+use crate::pg::policy::Policies;
 use crate::pg::relation::{Lock, Open};
 use crate::pg::tuple::View;
 use crate::pg::value::Jsonb;
-use crate::pg::{Oid, backend, catalog, compat, faults, identity, spi};
-use check::{Check, StaleRow};
+use crate::pg::{Code, Error, Oid, backend, catalog, compat, faults, identity, spi};
+use check::{Check, Purpose, StaleRow};
 use replay::{Authority, replay};
 use resolve::Resolutions;
 
 const MAX_RECORDS: usize = 1000;
+/// They go to the handler and into the result as one jsonb.
+const MAX_STALE_ROWS: usize = 1_000_000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum OnStale {
@@ -61,6 +65,9 @@ pub struct Merged {
 pub fn merge(branch: &Branch, options: &Options, reason: Option<&str>) -> Merged {
     confinement::refuse("merge");
     let handler = options.stale_handler.map(handler_name);
+    if options.actor.is_some_and(|actor| identity::role_name(actor).is_none()) {
+        bad_argument("the actor is no role", "Pass a role's name.").raise();
+    }
     if options.actor.is_some_and(|actor| !compat::may_set_role(identity::current_user(), actor)) {
         denied(
             "the actor must be a role that you can SET ROLE to",
@@ -73,7 +80,7 @@ pub fn merge(branch: &Branch, options: &Options, reason: Option<&str>) -> Merged
     overlay::settle();
     let merged = settings::with_lock_timeout(|| {
         let (stale, resolutions, observed) = overlay::on_side(Side::Replay(None), || {
-            let check = Check::new(branch, true);
+            let check = Check::new(branch, Purpose::Merge);
             let shapes = log::shapes(branch.content);
             if !options.authorize {
                 shapes
@@ -131,6 +138,36 @@ fn require_owner(target: Oid) {
     }
 }
 
+/// A definer function's checks held for the rows that it saw. Waiving staleness would waive them, so that takes
+/// someone who could have made the writes without the function.
+fn require_say_over_writes(branch: &Branch) {
+    let user = identity::current_user();
+    for shape in log::shapes(branch.content)
+        .iter()
+        .filter(|shape| !shape.nested && !identity::has_privileges_of(user, shape.actor))
+    {
+        let could_write = |table: &Open| {
+            catalog::has_table_privilege(user, table.oid(), shape.op.privilege())
+                && !Policies::apply_to(**table)
+        };
+        if let Some(table) = shape
+            .target
+            .and_then(|target| Open::new(target, Lock::Read))
+            .filter(|table| !could_write(table))
+        {
+            let message = format!(
+                "another role wrote {} in this branch, so you cannot let its stale rows through",
+                table.name()
+            );
+            denied(
+                &message,
+                "Do the work again in a new branch, or propose this one to a reviewer.",
+            )
+            .raise();
+        }
+    }
+}
+
 fn decide(
     branch: &Branch,
     stale: &mut [StaleRow],
@@ -144,6 +181,19 @@ fn decide(
         OnStale::Merge => resolve::resolve(&Log::open(branch.content, View::now()), stale, None),
         _ => Resolutions::default(),
     };
+    if handler.is_some() || on_stale != OnStale::Error {
+        if branch.status != Status::Proposed {
+            require_say_over_writes(branch);
+        }
+        if stale.len() > MAX_STALE_ROWS {
+            Error::new(
+                Code::LIMIT,
+                format!("too_many_stale_rows: a merge can let {MAX_STALE_ROWS} stale rows through"),
+            )
+            .hint("Rebase the branch first.")
+            .raise();
+        }
+    }
     let passes = match (handler, on_stale) {
         (Some(handler), _) => {
             let verdict = spi::sql(&format!("SELECT {handler}($1)"))
@@ -185,16 +235,17 @@ fn records(name: &str) -> (i64, Jsonb) {
     backend::next_command();
     let merged = Branch::named(name).expect("the branch that was just merged");
     overlay::looking_at_main(|| {
-        let (diff, viewer, mut records) =
-            (Diff::of(&merged, View::now()), Viewer::new(), Vec::new());
+        let (diff, viewer, mut records, mut bytes) =
+            (Diff::of(&merged, View::now()), Viewer::new(), Vec::new(), 0);
         diff.take_while(|change| {
-            if let Some((lens, shown)) = viewer.change(&change) {
-                let [key, before, after] = [lens.key(shown.row()), shown.before.map(|row| lens.row(row)), shown.after.map(|row| lens.row(row))];
-                let [key, before, after] = [key, before, after].map(|json| json.unwrap_or_else(|| "null".to_owned()));
-                let relation = json_string(&catalog::display_name(lens.relation));
-                records.push(format!(r#"{{"relation":{relation},"key":{key},"kind":"{}","before":{before},"after":{after}}}"#, change.kind()));
-            }
-            records.len() < MAX_RECORDS && records.iter().map(String::len).sum::<usize>() < MAX_RECORD_BYTES
+            let Some((lens, shown)) = viewer.change(&change) else { return true };
+            let parts = [lens.key(shown.row()), shown.before.map(|row| lens.row(row)), shown.after.map(|row| lens.row(row))];
+            let [key, before, after] = parts.map(|json| json.unwrap_or_else(|| "null".to_owned()));
+            let (relation, kind) = (crate::pg::json::string(&catalog::display_name(lens.relation)), change.kind());
+            let record = format!(r#"{{"relation":{relation},"key":{key},"kind":"{kind}","before":{before},"after":{after}}}"#);
+            bytes += record.len();
+            records.extend((bytes <= MAX_RECORD_BYTES).then_some(record));
+            records.len() < MAX_RECORDS && bytes < MAX_RECORD_BYTES
         });
         (diff.len() as i64, Jsonb(format!("[{}]", records.join(","))))
     })

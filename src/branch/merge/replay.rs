@@ -3,21 +3,20 @@
 //! Each top-level statement runs as one statement, as its role and under its settings; each transaction's deferred
 //! checks run where it ended. All of it is one subtransaction, so the first failure can be reported with its entry.
 
-use super::resolve::{Resolution, Resolutions};
+use super::failure::{self, Suspects};
+use super::resolve::Resolutions;
 use super::statement::{Planned, Running, row_is_missing};
 use super::trigger_made::TriggerMade;
 use crate::branch::errors::denied;
 use crate::branch::log::{self, Entry, Log, Op, Outcome, Part, Statement, recorder, transaction};
 use crate::branch::overlay::steering::{Replaying, Steering};
 use crate::branch::record::Content;
-use crate::branch::report::for_each_write;
 use crate::branch::session;
-use crate::pg::error::Caught;
 use crate::pg::feed::{Subject, Write};
 use crate::pg::memory::Scratch;
 use crate::pg::relation::{Lock, Open};
 use crate::pg::tuple::View;
-use crate::pg::{Code, Error, Oid, catalog, constraints, identity, settings, subtransaction};
+use crate::pg::{Code, Error, Oid, catalog, constraints, identity, settings, subtransaction, text};
 use rustc_hash::FxHashMap;
 use std::cell::Cell;
 use std::iter::Peekable;
@@ -32,9 +31,14 @@ pub struct Authority {
     pub authorize: bool,
 }
 
+const MAX_PLANS: usize = 256;
+
 /// All that a statement's plan depends on.
-type PlanKey =
-    (Oid, i64, Vec<(Op, Option<Oid>, Vec<String>, Vec<String>, Option<Oid>, Option<Oid>, bool)>);
+type PlanKey = (
+    Oid,
+    Vec<u8>,
+    Vec<(Op, Option<Oid>, Vec<String>, Vec<String>, Option<Oid>, Option<Oid>, bool)>,
+);
 
 struct Replay<'a> {
     log: &'a Log,
@@ -47,12 +51,14 @@ struct Replay<'a> {
     plans: FxHashMap<PlanKey, Rc<Planned>>,
     /// A statement that fires no trigger stays open for the next one like it.
     open: Option<Running>,
-    settings: Option<i64>,
+    /// The id of those in force, and the role that they were taken on for.
+    settings: Option<(i64, Oid, Oid)>,
     may_have_deferred: bool,
-    /// The entry to blame for a failure: its transaction and its number.
-    at: &'a Cell<Option<(i64, i32)>>,
+    at: &'a Cell<Option<Suspects>>,
+    /// The caller's, for a write that runs as a role that did not choose the logged one.
+    search_path: String,
     replayed: i64,
-    plan_memory: Scratch,
+    memory: Scratch,
 }
 
 /// `recorded` is where the current side records the writes, if it does. Returns how many entries ran.
@@ -77,71 +83,26 @@ pub fn replay(
             settings: None,
             may_have_deferred: false,
             at: &at,
+            search_path: settings::peek(c"search_path", |path| text::decode(path.to_bytes())),
             replayed: 0,
-            plan_memory: Scratch::new(),
+            memory: Scratch::new(),
         };
         settings::scoped(|| replay.transactions());
         replay.replayed
     });
-    outcome.unwrap_or_else(|error| {
-        let mut blamed = None;
-        if let Some((txn, seq)) = at.get().filter(|_| !error.is_passing()) {
-            for_each_write(&Log::open(content, View::now()), |index, statement, entry| {
-                if blamed.is_none() && statement.txn == txn && entry.seq >= seq {
-                    let (part, table) = (
-                        statement.part(entry.step).1,
-                        catalog::with_ancestors(entry.storage.table.oid())[0],
-                    );
-                    blamed = Some(Blamed {
-                        index,
-                        op: part.op.name(),
-                        table: catalog::display_name(table),
-                        action: part.action.clone(),
-                    });
-                }
-            });
-        }
-        fail(blamed, error)
-    })
-}
-
-pub struct Blamed {
-    index: i64,
-    op: &'static str,
-    table: String,
-    action: String,
-}
-
-/// Only the message goes on: a detail can show values that the entry's role may see and the caller may not.
-pub fn fail(blamed: Option<Blamed>, error: Caught) -> ! {
-    if error.is_passing() {
-        error.rethrow();
-    }
-    let subject =
-        blamed.as_ref().map_or("a statement".to_owned(), |Blamed { index, op, table, .. }| {
-            format!("entry {index} ({op} on {table})")
-        });
-    Error::new(Code::MERGE_FAILED, format!("merge_failed: {subject} failed: {}", error.message))
-        .detail(failure_detail(blamed.as_ref(), &error.sqlstate, &error.message))
-        .hint("Nothing was written. ramal_log shows the entries; remove the cause on main and try again, or discard the branch.")
-        .raise()
-}
-
-pub fn failure_detail(blamed: Option<&Blamed>, sqlstate: &str, message: &str) -> String {
-    let detail = serde_json::json!({
-        "index": blamed.map(|blamed| blamed.index),
-        "type": blamed.map(|blamed| blamed.op),
-        "resource": blamed.map(|blamed| &blamed.table),
-        "action": blamed.map(|blamed| &blamed.action),
-        "error": {"sqlstate": sqlstate, "message": message},
-    });
-    detail.to_string()
+    outcome.unwrap_or_else(|error| failure::report(content, at.get(), error))
 }
 
 impl Replay<'_> {
     fn transactions(&mut self) {
-        let log = self.log;
+        // The declared modes are out of reach once the caller has set others, and deferring never fails too soon.
+        let (log, must_defer) = (self.log, constraints::have_been_set());
         for transaction in log.transactions() {
+            if must_defer {
+                self.close();
+                constraints::set(&[], true);
+                self.may_have_deferred = true;
+            }
             let mut statements = log
                 .statements(Some(transaction.id))
                 .filter(|statement| !statement.nested)
@@ -152,6 +113,12 @@ impl Replay<'_> {
             let role = self.authority.actor.unwrap_or(transaction.actor);
             if std::mem::take(&mut self.may_have_deferred) {
                 self.close();
+                self.at.set(Some(Suspects {
+                    txn: transaction.id,
+                    first_seq: 0,
+                    last_seq: i32::MAX,
+                    role,
+                }));
                 identity::as_role(role, constraints::end_stretch);
                 // A trigger may have changed one.
                 self.settings = None;
@@ -165,10 +132,13 @@ impl Replay<'_> {
         self.open.take().into_iter().for_each(Running::finish);
     }
 
-    fn take_on_settings(&mut self, id: i64) {
-        if self.settings.replace(id) != Some(id) {
+    fn take_on_settings(&mut self, statement: &Statement) {
+        let wanted = (statement.settings, statement.actor, identity::current_user());
+        if self.settings.replace(wanted) != Some(wanted) {
             self.close();
-            log::settings::apply(self.log.content, id);
+            let search_path =
+                (identity::current_user() != statement.actor).then_some(self.search_path.as_str());
+            log::settings::apply(self.log.content, statement.settings, search_path);
         }
     }
 
@@ -180,10 +150,12 @@ impl Replay<'_> {
         later: &mut Peekable<impl Iterator<Item = Statement>>,
     ) {
         let role = self.authority.actor.unwrap_or(statement.actor);
-        let first = self.at.get().filter(|_| statement.parts.iter().all(|part| part.entries == 0));
-        self.at.set(first.or(Some((statement.txn, statement.first_seq))));
+        let (at, txn) = (self.at, statement.txn);
+        let suspect =
+            |first_seq, last_seq| at.set(Some(Suspects { txn, first_seq, last_seq, role }));
+        suspect(statement.first_seq, statement.last_seq);
         identity::as_role(role, || {
-            self.take_on_settings(statement.settings);
+            self.take_on_settings(&statement);
             if let Some(deferred) = statement.parts[0].defers_constraints() {
                 return self.set_constraints(&statement.parts[0], deferred);
             }
@@ -203,12 +175,13 @@ impl Replay<'_> {
                 while let Some(inner) = later.next_if(|inner| inner.first_seq <= before) {
                     self.statement(inner, later);
                     self.close();
-                    self.take_on_settings(statement.settings);
+                    self.take_on_settings(&statement);
                 }
                 let Some(entry) = entry else { break };
-                self.at.set(Some((statement.txn, entry.seq)));
+                suspect(entry.seq, entry.seq);
                 scratch.fresh(|| self.entry(&mut running, &statement, &entry));
             }
+            suspect(statement.first_seq, statement.last_seq);
             self.steering.steer(Steering::default());
             if running.run.is_plain() && self.building.is_none() {
                 self.open = Some(running);
@@ -240,7 +213,11 @@ impl Replay<'_> {
                 part.selects,
             )
         };
-        let key = (role, statement.settings, statement.parts.iter().map(describe).collect());
+        let key = (
+            role,
+            settings::peek(c"search_path", |path| path.to_bytes().to_vec()),
+            statement.parts.iter().map(describe).collect(),
+        );
         let known = self.plans.get(&key).cloned();
         if let Some(running) = self
             .open
@@ -251,14 +228,17 @@ impl Replay<'_> {
         }
         self.close();
         let planned = known.unwrap_or_else(|| {
-            let planned = Rc::new(self.plan_memory.keep(|| self.plan(statement, role)));
+            let planned = Rc::new(self.memory.keep(|| self.plan(statement, role)));
+            if self.plans.len() >= MAX_PLANS {
+                self.plans.clear();
+            }
             self.plans.insert(key, planned.clone());
             planned
         });
         if self.building.is_some() {
             recorder::next_comes_from((statement.at, statement.parts.clone()));
         }
-        self.plan_memory.keep(|| Running::start(planned))
+        self.memory.keep(|| Running::start(planned))
     }
 
     fn plan(&self, statement: &Statement, role: Oid) -> Planned {
@@ -276,15 +256,8 @@ impl Replay<'_> {
         };
         let targets: Vec<Open> = statement.parts.iter().map(open).collect();
         let write = |(part, target): (&Part, &Open)| {
-            if let Some(view) = part.via.filter(|&view| {
-                self.authority.authorize
-                    && !catalog::has_any_column_privilege(role, view, part.op.privilege())
-            }) {
-                Error::new(
-                    Code::DENIED,
-                    format!("permission denied for view {}", catalog::relation_name(view)),
-                )
-                .raise();
+            if self.authority.authorize {
+                require_access(role, part, target.oid());
             }
             let mut columns = target.columns();
             columns.retain(|column| part.gives(column));
@@ -305,13 +278,13 @@ impl Replay<'_> {
             }
         };
         let writes: Vec<Write> = statement.parts.iter().zip(&targets).map(write).collect();
-        Planned::new(targets, &writes)
+        Planned::new(&writes)
     }
 
     fn entry(&mut self, running: &mut Running, statement: &Statement, entry: &Entry) {
         let (storage, (write, part)) = (&*entry.storage, statement.part(entry.step));
-        let resolution = self.resolutions.of(self.log, entry, part.op);
-        if let Some(Resolution::Skip) = resolution {
+
+        if self.resolutions.skips(statement.txn, entry) {
             return;
         }
         let (relation, mut row) = (storage.table.oid(), entry.input.clone());
@@ -367,7 +340,7 @@ impl Replay<'_> {
                     .finder
                     .find(storage, entry.old())
                     .unwrap_or_else(|| row_is_missing("its row is not there"));
-                if let Some(Resolution::KeepMains(positions)) = resolution {
+                if let Some(positions) = self.resolutions.mains_columns(self.log, entry) {
                     positions.iter().for_each(|&position| row[position] = current[position]);
                 }
                 Subject::At(relation, tid)
@@ -376,5 +349,20 @@ impl Replay<'_> {
         self.steering.steer(steering);
         running.feed(write, storage, &row, subject);
         self.replayed += i64::from(entry.outcome != Outcome::Conflicted);
+    }
+}
+
+/// The executor checks the rights to the table. These are those that it took to name it, or the view before it.
+fn require_access(role: Oid, part: &Part, target: Oid) {
+    let refuse =
+        |what: String| Error::new(Code::DENIED, format!("permission denied for {what}")).raise();
+    if let Some(view) =
+        part.via.filter(|&view| !catalog::has_any_column_privilege(role, view, part.op.privilege()))
+    {
+        refuse(format!("view {}", catalog::relation_name(view)));
+    }
+    let named = part.via.or(part.checked_as.is_none().then_some(target));
+    if let Some(named) = named.filter(|&named| !catalog::may_use_schema_of(role, named)) {
+        refuse(format!("the schema of {}", catalog::relation_name(named)));
     }
 }

@@ -4,22 +4,27 @@
 //! deleted or changed is put back, as far as they have not done so themselves. Rows that triggers added, such as an
 //! audit trail's, stay. Each row is expected on main as the merge left it, so a later change makes the revert stale.
 
-use super::replay::fail;
+use super::check::is_written;
+use super::failure;
 use super::statement::{Finder, Planned, Running, row_is_missing};
 use crate::branch::diff::Diff;
-use crate::branch::errors::unsupported;
+use crate::branch::errors::{outrun, unsupported};
 use crate::branch::log::{self, Log, Op, transaction};
+use crate::branch::overlay::steering::Replaying;
 use crate::branch::record::{Branch, Content, Status, set_problem};
 use crate::branch::session::Side;
-use crate::branch::storage::{ABSENT, Storage};
-use crate::branch::{fingerprint, overlay};
+use crate::branch::storage::{ABSENT, NESTED, Storage, Store};
+use crate::branch::{fingerprint, overlay, touched};
 use crate::pg::column::Column;
 use crate::pg::feed::{Subject, Write};
 use crate::pg::memory::Scratch;
 use crate::pg::relation::{Lock, Open};
-use crate::pg::tuple::{KeptRow, Row, Snapshot, View};
+use crate::pg::tuple::{KeptRow, Row, Snapshot, Tid, View};
 use crate::pg::value::{Jsonb, Value};
-use crate::pg::{Oid, catalog, check_for_interrupts, constraints, identity, subtransaction};
+use crate::pg::{
+    Code, Error, Oid, catalog, check_for_interrupts, constraints, identity, settings, spi,
+    subtransaction,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 
@@ -33,42 +38,118 @@ struct Landed {
     changed: Vec<Column>,
     /// Main has moved on from it, so it is left alone.
     abandoned: bool,
+    is_left_to_triggers: bool,
 }
 
 pub fn revert(merged: &Branch, name: Option<String>) -> Rc<Branch> {
     merged.require(&[Status::Merged]);
+    if merged
+        .changed_by
+        .get()
+        .is_some_and(|merge| Snapshot::next_statement().view().predates(merge))
+    {
+        outrun("the merge came after this transaction's snapshot").raise();
+    }
     overlay::settle();
     let metadata = Jsonb(serde_json::json!({"reverts": merged.name}).to_string());
     let revert = Branch::create(name, metadata, merged.track_reads, None);
-    let snapshot = Snapshot::latest();
+    let (snapshot, role) = (Snapshot::latest(), undoing_role(merged));
     let problem = overlay::on_side(Side::Branch(revert.building(revert.content)), || {
+        let _replaying = Replaying::begin();
         let undone = subtransaction(|| {
-            let mut rows = landed_rows(merged, snapshot.view());
-            expect_on_main(&mut rows, revert.content);
-            let direct: Vec<&Landed> =
-                rows.iter().filter(|row| !row.nested && !row.abandoned).collect();
-            undo(&direct);
-            for was_deleted in [true, false] {
-                undo(
-                    &unrestored(
-                        rows.iter().filter(|row| row.nested && row.after.is_none() == was_deleted),
-                        |_, _| true,
-                    )
-                    .into_iter()
-                    .map(|(row, _)| row)
-                    .collect::<Vec<_>>(),
-                );
-            }
-            constraints::end_stretch();
-            transaction::commit_as(revert.content, identity::current_user());
-            first_unrestored(merged, &rows)
+            identity::as_role(role, || settings::scoped(|| build(merged, &revert, snapshot.view())))
         });
         undone.unwrap_or_else(|error| {
-            if error.sqlstate == "0A000" { error.rethrow() } else { fail(None, error) }
+            if error.is_passing() || error.sqlstate == Code::UNSUPPORTED.0 {
+                error.rethrow();
+            }
+            Error::new(
+                Code::MERGE_FAILED,
+                format!(
+                    "merge_failed: the merge of \"{}\" cannot be undone: {}",
+                    merged.name, error.message
+                ),
+            )
+            .detail(failure::detail(&error.sqlstate, &error.message).to_string())
+            .hint("No branch was made. ramal_diff shows what landed, to undo by hand.")
+            .raise()
         })
     });
     problem.iter().for_each(|problem| set_problem(&[revert.content.0], problem));
     revert
+}
+
+/// The caller, unless undoing would run code that the branch's owner controls with a reviewer's rights.
+fn undoing_role(merged: &Branch) -> Oid {
+    let sql = "SELECT EXISTS (SELECT FROM pg_class WHERE oid = ANY ($2) AND pg_has_role($1, relowner, 'MEMBER'))
+                   OR EXISTS (SELECT FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE tgrelid = ANY ($2) AND pg_has_role($1, proowner, 'MEMBER'))";
+    let tables: Vec<Oid> = touched::written(merged.changes())
+        .into_iter()
+        .flat_map(catalog::with_all_ancestors)
+        .collect();
+    let is_less_trusted =
+        merged.owner != identity::current_user() && !identity::is_superuser(merged.owner);
+    if is_less_trusted && spi::catalog(sql).bind(merged.owner).bind(tables).value() {
+        merged.owner
+    } else {
+        identity::current_user()
+    }
+}
+
+/// Returns why the revert cannot be merged, if so.
+fn build(merged: &Branch, revert: &Branch, view: View) -> Option<String> {
+    let mut rows = landed_rows(merged, view);
+    expect_on_main(&mut rows, revert.content);
+    let mut direct: Vec<&Landed> =
+        rows.iter().filter(|row| !row.nested && !row.abandoned).collect();
+    // Each kind may need a unique value that the one before it frees.
+    direct.sort_by_key(|row| (row.before.is_some(), row.after.is_none()));
+    undo(&direct);
+    let shapes = log::shapes(merged.content);
+    let was_assigned = |row: &Landed, column: &Column| {
+        shapes.iter().any(|shape| {
+            shape.relations.contains(&row.storage.table.oid())
+                && shape.assigned.contains(&column.name)
+        })
+    };
+    // A time stamp moves on, and so may what only BEFORE triggers ever set, such as a version number.
+    let counts = |row: &Landed, column: &Column| {
+        !column.is_timestamp() && (row.after.is_none() || was_assigned(row, column))
+    };
+    let differs = |row: &Landed, column: &Column| row.nested || counts(row, column);
+    undo(&Vec::from_iter(
+        unrestored(&rows, differs)
+            .into_iter()
+            .filter(|(_, column)| column.is_none())
+            .map(|(row, _)| row),
+    ));
+    undo(&Vec::from_iter(unrestored(&rows, differs).into_iter().map(|(row, _)| row)));
+    constraints::end_stretch();
+    transaction::commit_as(revert.content, identity::current_user());
+    expect_side_effects(merged, revert, &rows, view);
+    unrestored(&rows, counts).first().map(|(row, column)| {
+        let what = column.as_ref().map_or("a row".to_owned(), |column| format!("column {column}"));
+        format!("a trigger does not let {what} of {} be restored", row.storage.table.name())
+    })
+}
+
+/// Makes the revert stale where its triggers and cascades did less, or more, than undo those of the merge.
+fn expect_side_effects(merged: &Branch, revert: &Branch, rows: &[Landed], view: View) {
+    for row in rows.iter().filter(|row| row.is_left_to_triggers) {
+        if !is_written(&row.storage, revert.content, View::now(), row.subject(), |_| true) {
+            fingerprint::keep(&row.storage, revert.content, 0, row.subject());
+        }
+    }
+    Diff::of(revert, View::now()).for_each(|change| {
+        let (storage, Some(before)) = (change.storage, change.before) else { return };
+        if storage
+            .scan(Store::Shadows, view)
+            .find(&storage.prefix(merged.changes(), before), |_| true)
+            .is_none()
+        {
+            fingerprint::keep(storage, revert.content, ABSENT | NESTED, before);
+        }
+    });
 }
 
 fn root(storage: &Storage) -> Oid {
@@ -99,6 +180,7 @@ fn landed_rows(merged: &Branch, view: View) -> Vec<Landed> {
             nested: change.nested,
             changed: Vec::new(),
             abandoned: false,
+            is_left_to_triggers: false,
         });
     });
     join_key_changes(merged, view, &mut rows);
@@ -187,6 +269,7 @@ fn expect_on_main(rows: &mut [Landed], revert: Content) {
         // A total that triggers keep moves all the time, and undoing the write will have them adjust it.
         let is_left_to_triggers = row.nested && has_moved && current.is_some() && flags != ABSENT;
         row.abandoned = is_left_to_triggers || current.is_some() == (flags == ABSENT);
+        row.is_left_to_triggers = is_left_to_triggers;
         if !is_left_to_triggers {
             scratch.fresh(|| fingerprint::keep(&storage, revert, flags, &expected));
         }
@@ -195,7 +278,7 @@ fn expect_on_main(rows: &mut [Landed], revert: Content) {
 
 /// The rows that are not as they were before the merge, each with a column that shows it, if the row is there.
 fn unrestored<'a>(
-    rows: impl Iterator<Item = &'a Landed>,
+    rows: &'a [Landed],
     counts: impl Fn(&Landed, &Column) -> bool,
 ) -> Vec<(&'a Landed, Option<String>)> {
     let snapshot = Snapshot::next_statement();
@@ -217,25 +300,7 @@ fn unrestored<'a>(
                 .map(|column| (row, Some(column.name.clone())))
         })
     };
-    rows.filter(|row| !row.abandoned).filter_map(judge).collect()
-}
-
-/// A time stamp moves on, and so may what only triggers ever set, such as a version number.
-fn first_unrestored(merged: &Branch, rows: &[Landed]) -> Option<String> {
-    let shapes = log::shapes(merged.content);
-    let was_assigned = |row: &Landed, column: &Column| {
-        shapes.iter().any(|shape| {
-            shape.relations.contains(&row.storage.table.oid())
-                && shape.assigned.contains(&column.name)
-        })
-    };
-    let counts = |row: &Landed, column: &Column| {
-        !column.is_timestamp() && (row.after.is_none() || was_assigned(row, column))
-    };
-    unrestored(rows.iter(), counts).first().map(|(row, column)| {
-        let what = column.as_ref().map_or("a row".to_owned(), |column| format!("column {column}"));
-        format!("a trigger does not let {what} of {} be restored", row.storage.table.name())
-    })
+    rows.iter().filter(|row| !row.abandoned).filter_map(judge).collect()
 }
 
 /// As one statement, so that foreign keys are checked once all the rows are back.
@@ -247,7 +312,7 @@ fn undo(rows: &[&Landed]) {
     let mut finder = Finder::new(snapshot.view());
     let (mut kinds, mut roots) = (Vec::<(Op, Oid, Vec<String>)>::new(), FxHashMap::default());
     let mut kind_of = |row: &Landed| {
-        let is_there = finder.find(&row.storage, row.subject()).is_some();
+        let is_there = row.find(&mut finder).is_some();
         let op = if !is_there {
             Op::Insert
         } else if row.before.is_some() {
@@ -289,7 +354,7 @@ fn undo(rows: &[&Landed]) {
         }
     };
     let writes: Vec<Write> = kinds.iter().zip(&targets).map(write).collect();
-    let mut running = Running::start(Rc::new(Planned::new(targets, &writes)));
+    let mut running = Running::start(Rc::new(Planned::new(&writes)));
     for (row, write) in rows.iter().zip(writes_of_rows) {
         check_for_interrupts();
         scratch.fresh(|| {
@@ -297,11 +362,8 @@ fn undo(rows: &[&Landed]) {
                 Op::Insert => Subject::None,
                 _ => Subject::At(
                     row.storage.table.oid(),
-                    running
-                        .finder
-                        .find(&row.storage, row.subject())
-                        .unwrap_or_else(|| row_is_missing("a row has just been deleted"))
-                        .0,
+                    row.find(&mut running.finder)
+                        .unwrap_or_else(|| row_is_missing("a row has just been deleted")),
                 ),
             };
             running.feed(
@@ -316,6 +378,14 @@ fn undo(rows: &[&Landed]) {
 }
 
 impl Landed {
+    /// Under the key that the merge left it with, or under its old one once that has been restored.
+    fn find(&self, finder: &mut Finder) -> Option<Tid> {
+        [&self.after, &self.before]
+            .into_iter()
+            .flatten()
+            .find_map(|row| finder.find(&self.storage, row).map(|(tid, _)| tid))
+    }
+
     /// A row with the key that it has now.
     fn subject(&self) -> &[Value] {
         self.after.as_ref().or(self.before.as_ref()).expect("a row on one side")

@@ -1,9 +1,9 @@
 //! Telling the caller of stale rows, as far as the caller may see them.
 
-use super::check::{Check, Reason, StaleRow};
+use super::check::{Check, Purpose, Reason, StaleRow};
 use crate::branch::record::{Branch, Status};
 use crate::branch::report::reading;
-use crate::branch::viewer::{Viewer, json_string};
+use crate::branch::viewer::Viewer;
 use crate::branch::{log, overlay};
 use crate::pg::memory::Scratch;
 use crate::pg::value::{Jsonb, ToSql, Value};
@@ -52,7 +52,7 @@ pub fn json<'a>(rows: impl IntoIterator<Item = &'a StaleRow>, limit: usize) -> S
     let mut objects = Vec::new();
     show(rows.into_iter().take(limit), |Shown { relation, key, reason, touched, columns }| {
         let (relation, key, columns) = (
-            json_string(&catalog::display_name(relation)),
+            crate::pg::json::string(&catalog::display_name(relation)),
             key.as_deref().unwrap_or("null"),
             serde_json::Value::from(columns),
         );
@@ -64,7 +64,7 @@ pub fn json<'a>(rows: impl IntoIterator<Item = &'a StaleRow>, limit: usize) -> S
 pub fn list(branch: &Branch, emit: &mut dyn FnMut(&[Value])) {
     reading(branch, |branch, _, _| {
         branch.require(&[Status::Open, Status::Proposed]);
-        let check = Check::new(branch, false);
+        let check = Check::new(branch, Purpose::Report);
         show(&check.run(&log::shapes(branch.content), |_, _| ()), |row| {
             emit(&[
                 row.relation.to_sql(),
@@ -81,10 +81,10 @@ fn error(branch: &Branch, rows: &[&StaleRow], what: &str) -> Error {
     let count = rows.len();
     let subject = if count == 1 { "1 row".to_owned() } else { format!("{count} rows") };
     Error::new(Code::STALE, format!("stale: {subject} of branch \"{}\" {what}", branch.name))
-        .detail(format!(
-            r#"{{"count":{count},"rows":{}}}"#,
-            json(rows.iter().copied(), ROWS_IN_ERROR)
-        ))
+        .private_detail(
+            format!(r#"{{"count":{count},"rows":{}}}"#, json(rows.iter().copied(), ROWS_IN_ERROR)),
+            "The rows' keys went to the client.",
+        )
 }
 
 pub fn refuse(branch: &Branch, rows: &[&StaleRow]) -> ! {
@@ -106,6 +106,6 @@ pub fn refuse_conflicts(branch: &Branch, rows: &[StaleRow]) {
         format!(", in {}", Vec::from_iter(columns).join(", "))
     };
     error(branch, &conflicts, &format!("cannot be combined with main's changes{naming}"))
-        .hint("Nothing was changed. Choose a side with ramal_rebase(branch, prefer => 'main') or 'branch', or redo the change in a new branch.")
+        .hint("Nothing was changed. ramal_rebase(branch, prefer => 'main') drops the branch's side, except of a cascade; prefer => 'branch' keeps it, unless its row is gone or taken.")
         .raise()
 }

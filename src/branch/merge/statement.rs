@@ -8,24 +8,31 @@ use crate::pg::memory::Scratch;
 use crate::pg::relation::{Lock, Open};
 use crate::pg::tuple::{Row, Tid, View};
 use crate::pg::value::Value;
-use crate::pg::{Code, Error, Oid};
-use rustc_hash::FxHashMap;
+use crate::pg::{Code, Error, Oid, catalog};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 
 /// A plan, with the names of the columns that each of its writes takes.
 pub struct Planned {
     plan: Plan,
+    targets: Vec<Oid>,
     columns: Vec<Vec<String>>,
-    _targets: Vec<Open>,
+    _memory: Scratch,
 }
 
 impl Planned {
-    pub fn new(targets: Vec<Open>, writes: &[Write]) -> Self {
+    pub fn new(writes: &[Write]) -> Self {
         let columns = writes
             .iter()
             .map(|write| write.columns.iter().map(|column| column.name.clone()).collect())
             .collect();
-        Self { plan: Plan::new(writes), columns, _targets: targets }
+        let memory = Scratch::new();
+        Self {
+            plan: memory.keep(|| Plan::new(writes)),
+            targets: writes.iter().map(|write| write.target.oid()).collect(),
+            columns,
+            _memory: memory,
+        }
     }
 }
 
@@ -59,7 +66,13 @@ impl Running {
             .entry((write, storage.table.oid()))
             .or_insert_with(|| self.planned.columns[write].iter().map(find).collect());
         if !self.run.feed(write, positions.iter().map(|&position| row[position?]), subject) {
-            row_is_missing("a policy hides its row from the role");
+            let is_detached = !catalog::with_all_ancestors(storage.table.oid())
+                .contains(&self.planned.targets[write]);
+            row_is_missing(if is_detached {
+                "its table is no longer part of the one that the statement named"
+            } else {
+                "a policy hides its row from the role"
+            });
         }
     }
 
@@ -77,12 +90,19 @@ pub fn row_is_missing(why: &str) -> ! {
 pub struct Finder {
     scans: FxHashMap<Oid, (Scan, Open)>,
     view: View,
+    /// Rows that were found among several with one key. The statement has written them, and goes on to the others.
+    taken: FxHashSet<Tid>,
     memory: Scratch,
 }
 
 impl Finder {
     pub fn new(view: View) -> Self {
-        Self { scans: FxHashMap::default(), view, memory: Scratch::new() }
+        Self {
+            scans: FxHashMap::default(),
+            view,
+            taken: FxHashSet::default(),
+            memory: Scratch::new(),
+        }
     }
 
     /// The row with the key of `row`. Its values live until the next call.
@@ -102,6 +122,7 @@ impl Finder {
             true => scan.find(&key, |found| {
                 !is_ambiguous
                     || storage.differences(&storage.row_of(found, 0), row).next().is_none()
+                        && self.taken.insert(found.tid())
             }),
             false => scan.forward(),
         };

@@ -2,7 +2,7 @@
 //!
 //! Each hook calls the next one outside any guard, so on main a statement runs much as it would without ramal.
 
-use super::{nodes, reads, side, table};
+use super::{nodes, reads, side, steering, table};
 use crate::branch::errors::{denied, not_open, unsupported};
 use crate::branch::log::{Op, Part, recorder};
 use crate::branch::record::{Branch, Status};
@@ -118,7 +118,10 @@ unsafe fn before_start(query: &mut QueryDesc) -> Option<bool> {
         return None;
     }
     // A parallel worker would go by the setting alone.
-    query.already_executed |= side::is_looking_at_main() || session::forced().is_some();
+    if side::is_looking_at_main() || session::forced().is_some() {
+        // SAFETY: as above.
+        unsafe { run_alone(query) };
+    }
     if side::is_looking_at_main() {
         if relations.changes().next().is_some() {
             unsupported("writing from a policy or an index function").raise();
@@ -140,8 +143,24 @@ unsafe fn before_start(query: &mut QueryDesc) -> Option<bool> {
         relations.written.iter().for_each(|&relation| prepare_target(relation, false));
         relations.locked.iter().for_each(|&relation| prepare_locking(&branch, relation));
     }
-    query.already_executed |= overlaid;
+    if overlaid {
+        compat::forbid_prefetch();
+        // SAFETY: as above.
+        unsafe { run_alone(query) };
+    }
     Some(overlaid)
+}
+
+/// Has a parallel plan run in this process only. The plan may be a cached one, so the query gets a copy.
+unsafe fn run_alone(query: &mut QueryDesc) {
+    // SAFETY: the caller passes a query that has not started, made in the current memory context.
+    if unsafe { (*query.plannedstmt).parallelModeNeeded } {
+        // SAFETY: as above.
+        query.plannedstmt = memory::boxed(PlannedStmt {
+            parallelModeNeeded: false,
+            ..unsafe { *query.plannedstmt }
+        });
+    }
 }
 
 /// `pg_write_all_data`, or a grant made by mistake, must not let anyone forge a log.
@@ -263,8 +282,20 @@ unsafe fn after_start(query: &mut QueryDesc, prepared: Option<bool>) {
     unsafe {
         let (plan, state) = (&*query.plannedstmt, &*query.estate);
         let relations = Relations::of(plan);
-        if !relations.written.is_empty() {
-            begin_write(std::ptr::from_mut(query) as usize);
+        if relations
+            .written
+            .iter()
+            .any(|&relation| !steering::is_replaying() || scope::of(relation) != Scope::Own)
+        {
+            if !crate::pg::query::is_starting(query) {
+                steering::refuse_repeated_write();
+            }
+            let mut targets =
+                list::pointers::<pg_sys::ResultRelInfo>(state.es_opened_result_relations);
+            begin_write(
+                std::ptr::from_mut(query) as usize,
+                targets.any(|target| !(*target).ri_TrigDesc.is_null()),
+            );
         }
         if !relations.all.is_empty() {
             memory::within(state.es_query_cxt, || memory::owned(side::note_query(relations.all)));
@@ -318,7 +349,7 @@ unsafe fn source_of(writer: &ModifyTableState) -> *mut PlanState {
     }
 }
 
-fn tracks_reads(branch: &Branch) -> bool {
+pub fn tracks_reads(branch: &Branch) -> bool {
     branch.track_reads
         && branch.status == Status::Open
         && !recorder::would_be_nested()
@@ -376,16 +407,22 @@ pub struct Logged {
 impl Logged {
     /// `parts` is called only for a target within the branch.
     pub fn add(&mut self, node: usize, target: Oid, parts: impl FnOnce() -> Vec<Part>) {
-        let triggers = Open::pin(target).map(|target| target.triggers()).unwrap_or_default();
+        let triggers_of =
+            |table| Open::pin(table).map(|table| table.triggers()).unwrap_or_default();
+        let is_inside =
+            matches!(scope::of(target), Scope::Table | Scope::Partitioned | Scope::View);
+        let tables =
+            if is_inside { vec![target] } else { catalog::with_descendants(target, Lock::Read) };
+        let triggers: Vec<_> = tables.iter().copied().flat_map(triggers_of).collect();
         let mut users = triggers.iter().filter(|trigger| !trigger.internal);
         match scope::of(target) {
-            Scope::Table | Scope::Partitioned | Scope::View => {
+            _ if is_inside => {
                 self.has_statement_triggers |= users.any(|trigger| trigger.is_per_statement());
                 self.parts.extend(parts().into_iter().map(|part| (node, part)));
             }
             scope => {
                 if scope == Scope::Passthrough && triggers.iter().any(|trigger| trigger.internal) {
-                    scope::refuse_keys_across(target);
+                    tables.into_iter().for_each(scope::refuse_keys_across);
                 }
                 if users.clone().any(|trigger| trigger.deferrable) {
                     unsupported(&format!(
@@ -441,10 +478,12 @@ unsafe fn describe(plan: *mut PlannedStmt, writer: &ModifyTableState, logged: &m
                 .map(|number| catalog::column_name(target, number))
                 .collect();
             let checked_as = Some(rights.checkAsUser).filter(|&role| role != Oid::INVALID);
-            let selects = compat::requires(rights, pg_sys::ACL_SELECT);
+            // MERGE reads the table, but does not apply SELECT policies to what it inserts.
+            let selects = compat::requires(rights, pg_sys::ACL_SELECT)
+                && (op, writer.operation) != (Op::Insert, CmdType::CMD_MERGE);
             Part {
                 checked_as,
-                via: checked_as.and_then(|_| view_written(plan, target)),
+                via: view_written(plan, target),
                 selects,
                 ..Part::new(op, action, Some(target), assigned)
             }
@@ -510,14 +549,14 @@ unsafe extern "C-unwind" fn finish(query: *mut QueryDesc) {
 }
 
 /// The statements that are writing, on any side. Each has a level of its own in Postgres's queue of AFTER triggers.
-static WRITES: Local<RefCell<Vec<(usize, Subtransaction)>>> = Local::new(Vec::new());
+static WRITES: Local<RefCell<Vec<(usize, Subtransaction, bool)>>> = Local::new(Vec::new());
 
-pub fn begin_write(owner: usize) {
-    WRITES.borrow_mut().push((owner, backend::subtransaction()));
+pub fn begin_write(owner: usize, has_triggers: bool) {
+    WRITES.borrow_mut().push((owner, backend::subtransaction(), has_triggers));
 }
 
 pub fn end_write(owner: usize) {
-    if WRITES.borrow_mut().pop_if(|(running, _)| *running == owner).is_some()
+    if WRITES.borrow_mut().pop_if(|(running, ..)| *running == owner).is_some()
         && recorder::is_running()
     {
         boundary(|| {
@@ -531,6 +570,10 @@ pub fn is_inside_a_write() -> bool {
     !WRITES.borrow().is_empty()
 }
 
+pub fn is_inside_a_write_with_triggers() -> bool {
+    WRITES.borrow().iter().any(|&(.., has_triggers)| has_triggers)
+}
+
 pub fn abort_from(first: Subtransaction) {
-    WRITES.borrow_mut().retain(|&(_, subtransaction)| subtransaction < first);
+    WRITES.borrow_mut().retain(|&(_, subtransaction, _)| subtransaction < first);
 }

@@ -50,19 +50,12 @@ impl Guard {
             .for_each(|(table, count)| *count = now.get(table).copied().unwrap_or(0).min(*count));
     }
 
-    pub fn check(&self) {
-        let is_mains = |table: Oid| {
-            LARGE_OBJECTS.contains(&table.to_u32()) || scope::of(table) == Scope::Table
-        };
-        let mut written = writes()
+    /// The tables that have had real writes since the branch was entered.
+    pub fn written(&self) -> Vec<Oid> {
+        let written = writes()
             .into_iter()
             .filter(|(table, count)| count > self.before.get(table).unwrap_or(&0));
-        if let Some((table, _)) = written.find(|&(table, _)| is_mains(table)) {
-            raise(&format!(
-                "the transaction wrote to main's table {}",
-                catalog::display_name(table)
-            ));
-        }
+        written.map(|(table, _)| table).collect()
     }
 }
 
@@ -70,6 +63,12 @@ impl Drop for Guard {
     fn drop(&mut self) {
         // SAFETY: as in `new`.
         unsafe { pg_sys::pgstat_track_counts = self.was_counting };
+    }
+}
+
+pub fn refuse_if_mains(table: Oid) {
+    if LARGE_OBJECTS.contains(&table.to_u32()) || scope::of(table) == Scope::Table {
+        raise(&format!("the transaction wrote to main's table {}", catalog::display_name(table)));
     }
 }
 

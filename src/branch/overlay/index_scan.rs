@@ -284,11 +284,9 @@ impl Merged {
     unsafe fn open_branch_rows(&self, storage: &'static Storage) -> BranchRows {
         // SAFETY: the twin's index has the same access method, and stays pinned as long as the table.
         unsafe {
-            match self
-                .index
-                .twin(storage)
-                .filter(|twin| self.shared.numberOfOrderBys == 0 && twin.is_usable())
-            {
+            match self.index.twin(storage).filter(|twin| {
+                self.shared.numberOfOrderBys == 0 && twin.is_usable() && !self.may_outlive(***twin)
+            }) {
                 Some(twin) => {
                     let key_count = self.shared.numberOfKeys + c_int::from(self.index.is_btree);
                     BranchRows::Twin(self.methods.ambeginscan.expect("an index can be scanned")(
@@ -302,6 +300,15 @@ impl Merged {
                 }
             }
         }
+    }
+
+    /// A cursor survives a rollback to a savepoint, and an index that was built since does not.
+    unsafe fn may_outlive(&self, twin: Rel) -> bool {
+        // SAFETY: the scan has its snapshot by now.
+        let is_query = unsafe { (*self.shared.xs_snapshot).snapshot_type }
+            == pg_sys::SnapshotType::SNAPSHOT_MVCC;
+        is_query
+            && twin.created_in().is_some_and(|id| id > crate::pg::backend::owning_subtransaction())
     }
 
     /// Whether each key column is compared for equality with one value, so that order does not matter.

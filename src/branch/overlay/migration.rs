@@ -4,7 +4,7 @@
 use super::side;
 use crate::branch::errors::{denied, unsupported};
 use crate::branch::storage::follow::{self, Migration};
-use crate::branch::{confinement, schema, session};
+use crate::branch::{confinement, schema, session, storage};
 use crate::pg::backend::{self, Event, Local, Subtransaction};
 use crate::pg::ddl::Retyping;
 use crate::pg::relation::Open;
@@ -42,6 +42,15 @@ unsafe extern "C-unwind" fn on_access(
 ) {
     // SAFETY: passes on what Postgres passed.
     NEXT.get().inspect(|next| unsafe { next(access, class, object, column, argument) });
+    let changes = [
+        ObjectAccessType::OAT_POST_CREATE,
+        ObjectAccessType::OAT_POST_ALTER,
+        ObjectAccessType::OAT_DROP,
+        ObjectAccessType::OAT_TRUNCATE,
+    ];
+    if class == pg_sys::RelationRelationId && changes.contains(&access) {
+        boundary(|| protect_main(object));
+    }
     match access {
         ObjectAccessType::OAT_FUNCTION_EXECUTE
             if !catalog::is_builtin(object) || WRITING_FUNCTIONS.contains(&object.to_u32()) =>
@@ -88,10 +97,26 @@ fn check_function(function: Oid) {
         if confinement::applies() && name().starts_with("dblink") {
             confinement::refuse("open another connection");
         }
+    } else if crate::pg::spi::is_running_catalog_query() {
+        // ramal numbers its branches with `setval`.
     } else if session::in_branch() {
         unsupported(&format!("calling {}", name())).raise();
     } else if function.to_u32() != pg_sys::F_PG_NOTIFY {
         confinement::refuse(&format!("call {}", name()));
+    }
+}
+
+/// Stops what the utility hook could not foresee, such as an explained EXECUTE of a SELECT INTO.
+fn protect_main(relation: Oid) {
+    let is_lasting = || Open::pin(relation).is_some_and(|relation| !relation.is_temporary());
+    if !storage::is_maintaining()
+        && (session::in_branch() || confinement::applies())
+        && is_lasting()
+    {
+        if session::in_branch() {
+            unsupported("creating or changing a lasting relation").raise();
+        }
+        confinement::refuse("create or change a lasting relation");
     }
 }
 
@@ -172,7 +197,13 @@ pub fn end(statement: Utility, earlier: Earlier) {
     if CHANGES.borrow().len() <= earlier.changes {
         return;
     }
-    let changes = CHANGES.borrow_mut().split_off(earlier.changes);
+    // An event trigger's statement runs inside the one that fired it, which has to be followed first.
+    let outer: Vec<Oid> =
+        CHANGES.borrow()[..earlier.changes].iter().map(|&(_, relation, _)| relation).collect();
+    let changes = CHANGES
+        .borrow_mut()
+        .extract_if(earlier.changes.., |(_, relation, _)| !outer.contains(relation))
+        .collect();
     backend::next_command();
     if schema::find().is_some() {
         crate::pg::tuple::with_active_snapshot(|| follow_all(statement, changes));
@@ -197,6 +228,7 @@ fn follow_all(statement: Utility, changes: Vec<(Subtransaction, Oid, Change)>) {
         }
     }
     for (relation, mut migration) in migrations {
+        migration.ungenerated_columns = statement.ungenerated_columns();
         migration.renamed_column = statement.renamed_column();
         // SAFETY: the statement outlives this call.
         migration.retyped_columns = unsafe { Retyping::all_in(statement.raw()) };
@@ -214,9 +246,11 @@ pub fn on_transaction_event(event: Event) {
     match event {
         Event::Aborted => abort_from(0),
         Event::SubtransactionAborted(first) => abort_from(first),
-        // A statement that works concurrently commits on its way.
+        // A statement that commits on its way changes no column, and lets go of its locks.
         Event::Committing | Event::Committed => {
-            CHANGES.borrow_mut().iter_mut().for_each(|(subtransaction, ..)| *subtransaction = 0)
+            let mut changes = CHANGES.borrow_mut();
+            changes.retain(|(.., change)| matches!(change, Change::IndexDropped));
+            changes.iter_mut().for_each(|(subtransaction, ..)| *subtransaction = 0);
         }
     }
 }

@@ -19,6 +19,7 @@ mod guard;
 mod hidden;
 mod index_insert;
 mod index_scan;
+mod inlining;
 mod listed;
 mod migration;
 mod nodes;

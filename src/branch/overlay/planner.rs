@@ -1,6 +1,6 @@
 //! The planner's hooks: plans for a branch track reads, send no notifications, and reckon with the branch's rows.
 
-use super::{side, tracking};
+use super::{inlining, side, tracking};
 use crate::branch::record::Branch;
 use crate::branch::session::{self, Side};
 use crate::branch::storage::{Storage, Store};
@@ -45,12 +45,16 @@ unsafe extern "C-unwind" fn plan(
 ) -> *mut PlannedStmt {
     // SAFETY: Postgres passes a query that the planner may change.
     unsafe {
-        if session::in_branch() {
-            boundary(|| adapt(query));
-        } else if !crate::pg::spi::is_running_catalog_query() {
+        let inlined =
+            session::in_branch().then(|| boundary(|| inlining::collecting(|| adapt(query))));
+        if inlined.is_none() && !crate::pg::spi::is_running_catalog_query() {
             session::note_plan_for_main();
         }
-        NEXT_PLANNER.get().unwrap_or(standard_planner)(query, text, options, parameters)
+        let plan = NEXT_PLANNER.get().unwrap_or(standard_planner)(query, text, options, parameters);
+        if let Some(inlined) = inlined.and_then(|inlined| inlined.as_ref()) {
+            boundary(|| inlining::add_dependencies(&mut *plan, inlined));
+        }
+        plan
     }
 }
 

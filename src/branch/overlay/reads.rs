@@ -4,7 +4,7 @@
 
 use super::tid::Address;
 use super::{nodes, side, tracking};
-use crate::branch::fingerprint::Reads;
+use crate::branch::fingerprint::{self, Reads};
 use crate::branch::log::transaction;
 use crate::branch::scope::{self, Scope};
 use crate::branch::session::Side;
@@ -12,7 +12,9 @@ use crate::branch::storage::Storage;
 use crate::branch::{publication, settings};
 use crate::pg::backend::{self, Event, Local, Subtransaction, empty_map};
 use crate::pg::memory::Scratch;
-use crate::pg::tuple::{OwnedSlot, Slot, Tid};
+use crate::pg::policy::Policies;
+use crate::pg::relation::Rel;
+use crate::pg::tuple::{OwnedSlot, Slot, Tid, View};
 use crate::pg::{Oid, check_for_interrupts, heap, list};
 use pgrx::pg_sys::{self, PlanState};
 use rustc_hash::FxHashMap;
@@ -48,13 +50,25 @@ pub unsafe fn note(slot: Slot, position: usize) {
         return;
     };
     // SAFETY: the caller's promise.
-    if let Address::Main(tid) =
-        Address::from(unsafe { *address.cast_mut_ptr::<pg_sys::ItemPointerData>() })
-    {
+    note_address(relation, unsafe { *address.cast_mut_ptr::<pg_sys::ItemPointerData>() }.into());
+}
+
+fn note_address(relation: Oid, address: Address) {
+    if let Address::Main(tid) = address {
         SEEN.borrow_mut().entry((relation, tid)).or_insert_with(backend::subtransaction);
         if SEEN.borrow().len() > 10_000 {
             flush();
         }
+    }
+}
+
+/// For a `COPY table TO`, which has no plan to watch, unless policies make it a query.
+pub fn note_all(table: Rel, view: View) {
+    if scope::of(table.oid()) == Scope::Table && !Policies::apply_to(table) {
+        heap::for_each_row(table, view, |row| {
+            note_address(table.oid(), pg_sys::ItemPointerData::from(row.tid()).into())
+        });
+        flush();
     }
 }
 
@@ -86,8 +100,7 @@ fn record_seen() {
         }
         publication::refuse_if_published();
         let storage = Storage::provide(relation);
-        let (mut reads, slot) =
-            (Reads::new(&storage, branch.content), OwnedSlot::new(*storage.table));
+        let (mut reads, slot) = (Reads::new(&storage, &branch), OwnedSlot::new(*storage.table));
         for &(_, tid) in rows {
             check_for_interrupts();
             scratch.fresh(|| {
@@ -99,11 +112,14 @@ fn record_seen() {
 }
 
 pub fn on_transaction_event(event: Event) {
-    match event {
-        Event::Aborted => drop(SEEN.take()),
-        Event::SubtransactionAborted(first) => {
-            SEEN.borrow_mut().retain(|_, subtransaction| *subtransaction < first)
+    let first = match event {
+        Event::Aborted | Event::Committed => {
+            SEEN.take();
+            return fingerprint::reset();
         }
-        Event::Committing | Event::Committed => {}
-    }
+        Event::Committing => return,
+        Event::SubtransactionAborted(first) => first,
+    };
+    SEEN.borrow_mut().retain(|_, subtransaction| *subtransaction < first);
+    fingerprint::abort_from(first);
 }

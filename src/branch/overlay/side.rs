@@ -3,13 +3,13 @@
 //! The move is lazy: it happens at the first statement on a user's table. It is refused while a query or a deferred
 //! check of the other side is unfinished, as those hold scans and row addresses that mean nothing on this one.
 
-use super::guard::Guard;
+use super::guard::{self, Guard};
 use super::table;
 use crate::branch::errors::outrun;
 use crate::branch::log::{recorder, transaction};
 use crate::branch::record::Branch;
-use crate::branch::scope;
 use crate::branch::session::{self, Side};
+use crate::branch::{fingerprint, scope};
 use crate::pg::backend::{self, Event, Local, Subtransaction};
 use crate::pg::tuple::View;
 use crate::pg::{Code, Error, Oid, constraints};
@@ -21,6 +21,9 @@ struct Active {
     is_forced: bool,
     guard: Option<Guard>,
     guard_needs_recount: bool,
+    entered_in: Subtransaction,
+    /// It was entered after a savepoint that has been rolled back, perhaps with changes to the branch itself.
+    is_in_doubt: bool,
 }
 
 /// A query that has started and not ended.
@@ -58,7 +61,7 @@ pub fn note_query(relations: Vec<Oid>) -> OpenQuery {
     let in_branch = matches!(*ACTIVE.borrow(), Some(Active { side: Side::Branch(_), .. }));
     QUERIES.borrow_mut().push(Query {
         token,
-        subtransaction: backend::subtransaction(),
+        subtransaction: backend::owning_subtransaction(),
         relations,
         in_branch,
     });
@@ -80,6 +83,7 @@ impl Drop for OpenQuery {
 pub fn sync(view: Option<View>) -> Side {
     table::revalidate();
     let forced = session::forced();
+    readmit_if_in_doubt(view);
     let is_there = match (&*ACTIVE.borrow(), &forced) {
         (Some(active), Some(_)) => active.is_forced,
         (Some(Active { side: Side::Branch(branch), is_forced: false, .. }), None) => {
@@ -104,6 +108,25 @@ pub fn sync(view: Option<View>) -> Side {
         }
     }
     active()
+}
+
+fn readmit_if_in_doubt(view: Option<View>) {
+    let doubted = match &*ACTIVE.borrow() {
+        Some(Active {
+            side: Side::Branch(branch), is_in_doubt: true, is_forced: false, ..
+        }) => branch.clone(),
+        _ => return,
+    };
+    if !session::is_in(&doubted) {
+        return;
+    }
+    let branch = admitted(&doubted.name, view);
+    if branch.content != doubted.content {
+        return step_aside();
+    }
+    if let Some(active) = &mut *ACTIVE.borrow_mut() {
+        (active.side, active.is_in_doubt) = (Side::Branch(branch), false);
+    }
 }
 
 /// A snapshot from before a fork or a rebase would see a branch that never was.
@@ -138,6 +161,8 @@ fn enter(side: Side, is_forced: bool) {
         is_forced,
         guard: is_branch.then(Guard::new),
         guard_needs_recount: false,
+        entered_in: backend::subtransaction(),
+        is_in_doubt: false,
     }));
 }
 
@@ -195,6 +220,7 @@ pub fn obstacle_to_switching() -> Option<(String, String)> {
         .flat_map(|query| query.relations.clone())
         .collect();
     let (obstacle, hint) = if recorder::is_running()
+        || super::executor::is_inside_a_write_with_triggers()
         || relations.into_iter().any(|relation| scope::of(relation).differs_by_branch())
     {
         (
@@ -225,9 +251,10 @@ fn refuse_if_obstructed() {
 
 fn finish() {
     // It stays in place while it checks: a breach that is caught and ignored must fail the commit again.
-    if let Some(Active { guard: Some(guard), .. }) = &*ACTIVE.borrow() {
-        guard.check();
-    }
+    let written =
+        ACTIVE.borrow().as_ref().and_then(|active| active.guard.as_ref().map(Guard::written));
+    written.into_iter().flatten().for_each(guard::refuse_if_mains);
+    fingerprint::record_undone_reads();
     ACTIVE.take();
     table::release_all();
 }
@@ -261,13 +288,21 @@ pub fn on_transaction_event(event: Event) {
             recorder::abort_from(subtransaction);
             super::executor::abort_from(subtransaction);
             QUERIES.borrow_mut().retain(|query| query.subtransaction < subtransaction);
-            table::abort_from(subtransaction);
+            table::abort_from(subtransaction, |relation| {
+                QUERIES
+                    .borrow()
+                    .iter()
+                    .any(|query| query.in_branch && query.relations.contains(&relation))
+            });
             let mut active = ACTIVE.borrow_mut();
             // A merge or a rebase has failed, with all that it did.
             if active.take_if(|active| active.is_forced && session::forced().is_none()).is_some() {
                 table::release_all();
             }
-            active.iter_mut().for_each(|active| active.guard_needs_recount = true);
+            if let Some(active) = &mut *active {
+                active.guard_needs_recount = true;
+                active.is_in_doubt |= active.entered_in >= subtransaction;
+            }
         }
     }
 }

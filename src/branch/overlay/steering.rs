@@ -1,10 +1,10 @@
 //! What a replay tells the overlay about the row that it is writing.
 
 use super::table::Table;
-use crate::pg::Oid;
 use crate::pg::backend::{self, Local, empty_map};
 use crate::pg::tuple::Tid;
 use crate::pg::value::Value;
+use crate::pg::{Code, Error, Oid};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 
@@ -96,5 +96,17 @@ pub(super) fn note_address(table: &Table, number: i64, tid: Option<Tid>) {
             numbered.by_address.insert((relation, tid), number);
         }
         None => drop(numbered.by_number.remove(&(relation, number))),
+    }
+}
+
+/// For a write that the replay did not start itself. Unless a trigger did, it comes from a constraint or a policy,
+/// where the log could not tell it from a statement of its own, and so has it too.
+pub(super) fn refuse_repeated_write() {
+    if current(0).is_some() {
+        Error::new(
+            Code::UNSUPPORTED,
+            "a function in a constraint, a policy or a WHEN clause writes, and would do so twice",
+        )
+        .raise();
     }
 }

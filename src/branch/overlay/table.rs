@@ -8,9 +8,9 @@ use crate::branch::storage::{Storage, Store};
 use crate::branch::touched::{self, Touch};
 use crate::pg::backend::{self, Local, Subtransaction, empty_map};
 use crate::pg::heap;
-use crate::pg::relation::{Open, Rel};
+use crate::pg::relation::{Lock, Open, Rel};
 use crate::pg::tuple::{Tid, View};
-use crate::pg::{Code, Error, Oid, faults};
+use crate::pg::{Code, Error, Oid, compat, faults};
 use pgrx::pg_sys::{self, BTREE_AM_OID, IndexAmRoutine};
 use rustc_hash::FxHashMap;
 use std::cell::{Cell, OnceCell, RefCell};
@@ -21,6 +21,7 @@ pub struct Table {
     /// The branch's, or for a replay where it records what lands.
     pub content: Content,
     observing: bool,
+    patched_in: Subtransaction,
     capture: Oid,
     storage: RefCell<Option<Rc<Storage>>>,
     /// Snapshots of this command and earlier ones see no row of the branch. `None` if none does.
@@ -79,7 +80,8 @@ pub unsafe fn of(relation: pg_sys::Relation) -> &'static Table {
 /// For a table or a view that the caller has locked.
 pub fn patch(relation: Oid, content: Content, observing: bool) -> &'static Table {
     let table = find(relation).unwrap_or_else(|| {
-        let rel = Open::pin(relation).expect("a locked table");
+        // The statement's own lock could go with a rollback to a savepoint, while the patch stays.
+        let rel = Open::new(relation, Lock::Read).expect("a locked table");
         if !rel.is_view() && !patch::is_heap(*rel) {
             let what =
                 if observing { "recording a merge's writes to" } else { "writing or locking" };
@@ -89,6 +91,7 @@ pub fn patch(relation: Oid, content: Content, observing: bool) -> &'static Table
             rel,
             content,
             observing,
+            patched_in: backend::subtransaction(),
             capture: schema::get().capture,
             storage: RefCell::new(None),
             overlaid_after: Cell::new(None),
@@ -136,24 +139,31 @@ pub fn revalidate() {
 
 pub fn release_all() {
     drop(TABLES.take());
+    compat::allow_prefetch();
 }
 
-/// Lets go of what the subtransaction created, and forgets what it wrote.
-pub fn abort_from(subtransaction: Subtransaction) {
+/// Lets go of what the subtransaction patched or created, as it may also have altered those tables; but not of one
+/// that a cursor is still reading.
+pub fn abort_from(subtransaction: Subtransaction, is_in_use: impl Fn(Oid) -> bool) {
     let is_undone = |rel: Rel| rel.created_in().is_some_and(|id| id >= subtransaction);
-    let undone: Vec<_> = TABLES.borrow_mut().extract_if(|_, table| is_undone(*table.rel)).collect();
+    let undone: Vec<_> = TABLES
+        .borrow_mut()
+        .extract_if(|&relation, table| table.patched_in >= subtransaction && !is_in_use(relation))
+        .collect();
     drop(undone);
     for table in TABLES.borrow().values() {
         table.touch.set(None);
-        let twin_indexes_undone =
-            table.indexes.borrow().iter().any(|index| index.opened_twin().is_some_and(is_undone));
-        let storage = table
-            .storage
-            .borrow_mut()
-            .take_if(|storage| twin_indexes_undone || storage.opened().any(is_undone));
+        let storage = table.storage.borrow_mut().take_if(|storage| storage.opened().any(is_undone));
         if storage.is_some() {
             table.overlaid_after.set(None);
-            table.indexes.borrow().iter().for_each(|index| drop(index.twin.take()));
+        }
+        for index in table
+            .indexes
+            .borrow()
+            .iter()
+            .filter(|index| storage.is_some() || index.opened_twin().is_some_and(is_undone))
+        {
+            index.twin.take();
         }
     }
 }
@@ -194,6 +204,7 @@ impl Table {
         storage.heap(Store::Twin);
         self.storage.replace(Some(storage.clone()));
         self.overlaid_after.set(Some(after));
+        compat::forbid_prefetch();
         self.indexes_are_current.set(self.observing);
         self.sync_indexes();
         storage

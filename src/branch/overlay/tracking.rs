@@ -32,6 +32,11 @@ pub unsafe fn mark_rows(query: &mut Query) {
     unsafe { mark(query, &mut Vec::new()) }
 }
 
+unsafe fn is_marked(query: &Query) -> bool {
+    // SAFETY: the caller passes a live query.
+    unsafe { list::pointers::<TargetEntry>(query.targetList).any(|column| marks_a_row(&*column)) }
+}
+
 /// `outer` are the queries around this one, outermost first.
 unsafe fn mark(query: &mut Query, outer: &mut Vec<*mut Query>) {
     // SAFETY: the caller passes a query that may be changed.
@@ -74,7 +79,14 @@ unsafe fn sources(query: &mut Query, outer: &mut Vec<*mut Query>) -> Vec<*mut Va
             && query.havingQual.is_null();
         if keeps_rows {
             if query.hasSubLinks {
-                mark_subqueries(query.targetList.cast(), std::ptr::from_mut(outer).cast());
+                let values = list::pointers::<RangeTblEntry>(query.rtable)
+                    .map(|entry| (*entry).values_lists);
+                for expressions in [query.targetList, query.returningList, query.mergeActionList]
+                    .into_iter()
+                    .chain(values)
+                {
+                    mark_subqueries(expressions.cast(), std::ptr::from_mut(outer).cast());
+                }
             }
             match query.commandType {
                 CmdType::CMD_INSERT => mark_source(query, outer),
@@ -114,9 +126,7 @@ unsafe fn mark_source(insert: &Query, outer: &mut Vec<*mut Query>) {
             return;
         };
         mark(select, outer);
-        if select.limitOffset.is_null()
-            && list::pointers::<TargetEntry>(select.targetList).any(|column| marks_a_row(&*column))
-        {
+        if select.limitOffset.is_null() && is_marked(select) {
             select.limitOffset =
                 pg_sys::makeConst(pg_sys::INT8OID, -1, Oid::INVALID, 8, 0.into(), false, true)
                     .cast();
@@ -153,6 +163,7 @@ unsafe extern "C-unwind" fn mark_subqueries(node: *mut Node, outer: *mut c_void)
                 SubLinkType::MULTIEXPR_SUBLINK,
             ]
             .contains(&link.subLinkType)
+                && !is_marked(&*link.subselect.cast())
             {
                 mark(&mut *link.subselect.cast(), &mut *outer.cast());
             }
@@ -225,6 +236,10 @@ unsafe fn addresses_of(
                 ]
             }
             RTEKind::RTE_SUBQUERY => extend(query, index, entry, &mut *entry.subquery, outer),
+            RTEKind::RTE_FUNCTION => match super::inlining::inline(query, entry) {
+                true => extend(query, index, entry, &mut *entry.subquery, outer),
+                false => Vec::new(),
+            },
             RTEKind::RTE_CTE if !entry.self_reference => {
                 let mut above = outer[..outer.len() - entry.ctelevelsup as usize].to_vec();
                 let ctes = list::pointers::<CommonTableExpr>(
@@ -237,6 +252,9 @@ unsafe fn addresses_of(
                 let inner = &mut *cte.ctequery.cast::<Query>();
                 // Other references would see the new columns too; such a CTE runs as a plan of its own.
                 if inner.commandType != CmdType::CMD_SELECT || cte.cterefcount > 1 {
+                    if inner.commandType == CmdType::CMD_SELECT && !is_marked(inner) {
+                        mark(inner, &mut above);
+                    }
                     return Vec::new();
                 }
                 let before = list::pointers::<Node>((*entry.eref).colnames).len();
@@ -283,9 +301,9 @@ unsafe fn extend(
         let (own, junk): (Vec<_>, Vec<_>) =
             list::pointers::<TargetEntry>(inner.targetList).partition(|&column| !(*column).resjunk);
         let names = &raw mut (*(*entry).eref).colnames;
-        let mut whole_rows = WholeRows { index, depth: 0, found: Vec::new() };
-        pg_sys::query_tree_walker(query, Some(find_whole_rows), (&raw mut whole_rows).cast(), 0);
-        let is_repeatable = whole_rows.found.is_empty()
+        let mut whole_rows = crate::pg::query::references_to(query, index);
+        whole_rows.retain(|&reference| (*reference).varattno == 0);
+        let is_repeatable = whole_rows.is_empty()
             || !inner.hasTargetSRFs && !pg_sys::contain_volatile_functions(inner.targetList.cast());
         if !is_repeatable || list::pointers::<Node>(*names).len() != own.len() {
             return Vec::new();
@@ -295,10 +313,11 @@ unsafe fn extend(
             return Vec::new();
         }
         compat::forget_view(query, &mut *entry);
+        (*entry).functions = null_mut();
         let mut values: Vec<*mut pg_sys::Expr> =
             addresses.iter().map(|&column| column.cast()).collect();
         // A reference to the whole row must not grow, so it gets a column that holds the row as it was.
-        if let Some(&first) = whole_rows.found.first() {
+        if let Some(&first) = whole_rows.first() {
             let fields =
                 list::of(own.iter().map(|&column| pg_sys::copyObjectImpl((*column).expr.cast())));
             let is_record = (*first).vartype == pg_sys::RECORDOID;
@@ -316,7 +335,6 @@ unsafe fn extend(
             };
             values.push(crate::pg::memory::boxed(row).cast());
             whole_rows
-                .found
                 .iter()
                 .for_each(|&reference| (*reference).varattno = (own.len() + values.len()) as i16);
         }
@@ -336,34 +354,4 @@ unsafe fn extend(
             .map(|(&column, number)| (number, (*column).vartype))
             .collect()
     }
-}
-
-struct WholeRows {
-    index: c_int,
-    depth: u32,
-    found: Vec<*mut Var>,
-}
-
-unsafe extern "C-unwind" fn find_whole_rows(node: *mut Node, context: *mut c_void) -> bool {
-    let search = context.cast::<WholeRows>();
-    // SAFETY: each cast follows its tag, and the context is the one that `extend` passed.
-    boundary(|| unsafe {
-        match node.as_ref().map(|node| node.type_) {
-            Some(NodeTag::T_Var) => {
-                let column = node.cast::<Var>();
-                if ((*column).varno, (*column).varlevelsup, (*column).varattno)
-                    == ((*search).index, (*search).depth, 0)
-                {
-                    (*search).found.push(column);
-                }
-            }
-            Some(NodeTag::T_Query) => {
-                (*search).depth += 1;
-                pg_sys::query_tree_walker(node.cast(), Some(find_whole_rows), context, 0);
-                (*search).depth -= 1;
-            }
-            _ => _ = pg_sys::expression_tree_walker(node, Some(find_whole_rows), context),
-        }
-        false
-    })
 }

@@ -1,7 +1,7 @@
 //! Statements other than queries: which of them a branch allows, and a confined role on main.
 
 use super::executor::{self, Logged};
-use super::{migration, side, steering, table};
+use super::{migration, reads, side, steering, table};
 use crate::branch::errors::{denied, unsupported};
 use crate::branch::log::{Op, Part, recorder};
 use crate::branch::record::{Branch, Status};
@@ -9,7 +9,7 @@ use crate::branch::session::{self, Side};
 use crate::branch::{claim, confinement, storage};
 use crate::pg::backend::{self, Local};
 use crate::pg::relation::{Lock, Open};
-use crate::pg::tuple::View;
+use crate::pg::tuple::{self, View};
 use crate::pg::utility::{Kind, Utility};
 use crate::pg::{Oid, boundary, constraints, identity};
 use pgrx::pg_sys::{
@@ -80,6 +80,9 @@ unsafe extern "C-unwind" fn process(
 
 /// False for a statement that is to do nothing.
 fn admit(statement: Utility, owner: usize) -> bool {
+    if statement.sets_constraints() {
+        constraints::note_set();
+    }
     if side::is_idle()
         && !side::is_looking_at_main()
         && !confinement::applies()
@@ -102,17 +105,19 @@ fn admit(statement: Utility, owner: usize) -> bool {
     }
     match kind {
         Kind::Harmless | Kind::Temporary | Kind::LeavesStateBehind => {}
+        // The statistics are main's, and a branch adds nothing to them.
+        Kind::Analyze if session::in_branch() => return false,
         Kind::Notify => return !session::in_branch(),
         Kind::Copy { relation, columns, is_from } => {
             prepare_copy(relation, is_from.then_some(columns), owner)
         }
         Kind::SetConstraints { names, deferred } => {
-            log_set_constraints(Part::set_constraints(names, deferred), owner)
+            log_set_constraints(Part::set_constraints(names, deferred))
         }
         Kind::Lasting if session::in_branch() || side::is_looking_at_main() => {
             unsupported(&statement.tag()).raise()
         }
-        Kind::Lasting => {
+        Kind::Lasting | Kind::Analyze => {
             confinement::refuse(&format!("run {}", statement.tag()));
             side::sync(None);
         }
@@ -130,9 +135,18 @@ fn prepare_copy(relation: Oid, written: Option<Vec<String>>, owner: usize) {
         backend::accept_changes();
         executor::prepare_reading(branch, &[relation]);
     }
-    let Some(mut columns) = written else { return };
+    let Some(mut columns) = written else {
+        if let (Side::Branch(branch), Some(view), Some(table)) =
+            (&side, View::active(), Open::pin(relation))
+            && executor::tracks_reads(branch)
+        {
+            reads::note_all(*table, view);
+        }
+        return;
+    };
+    steering::refuse_repeated_write();
     executor::protect_own_table(relation);
-    executor::begin_write(owner);
+    executor::begin_write(owner, true);
     match &side {
         Side::Branch(branch) => executor::check_write_in_branch(branch, [relation].into_iter()),
         _ => executor::check_write_on_main([relation].into_iter()),
@@ -162,8 +176,7 @@ fn prepare_copy(relation: Oid, written: Option<Vec<String>>, owner: usize) {
 }
 
 /// A replay must defer what the transaction deferred.
-fn log_set_constraints(part: Part, owner: usize) {
-    constraints::note_set();
+fn log_set_constraints(part: Part) {
     let can_write = |branch: &Branch| {
         branch.status == Status::Open && !backend::is_read_only() && !claim::is_held(branch)
     };
@@ -171,7 +184,10 @@ fn log_set_constraints(part: Part, owner: usize) {
         && let Side::Branch(branch) = side::sync(View::active())
         && can_write(&branch)
     {
-        executor::begin_write(owner);
-        recorder::begin(owner, branch.content, vec![(0, part)], true);
+        // The statement runs without a snapshot, and is logged before any trigger that it fires.
+        tuple::with_active_snapshot(|| {
+            recorder::begin(0, branch.content, vec![(0, part)], true);
+            recorder::end(0);
+        });
     }
 }

@@ -205,7 +205,8 @@ fn drop_indexes(table: Rel, entry: &Entry) {
 /// Shadows keep whole rows, so most branches carry over. One is marked if its log may not name its rows any more.
 pub fn change_key(table: Rel, entry: &mut Entry, key: Vec<String>) {
     let keeps_rows = !key.is_empty();
-    let sql = "SELECT content FROM ramal.log_statement WHERE $1 = ANY (relations::oid[]) AND op > 0 AND (NOT $3 OR assigned && $2)";
+    let sql = "SELECT content FROM ramal.log_statement WHERE $1 = ANY (relations::oid[]) GROUP BY content
+               HAVING bool_or(op > 0) AND (NOT $3 OR bool_or(op > 0 AND assigned && $2 OR added && $2))";
     let mut doubtful = spi::catalog(sql)
         .bind(table.oid())
         .bind(&key)

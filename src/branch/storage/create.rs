@@ -119,6 +119,7 @@ pub fn maintain(relation: Oid) {
     Advisory::new(claim::STORAGE_LOCK, relation.to_u32().into())
         .wait_for(Mode::Exclusive, Until::TransactionEnds);
     backend::accept_changes();
+    let _restore = scopeguard::guard(MAINTAINING.replace(true), |was| MAINTAINING.set(was));
     backend::despite_read_only(|| {
         let mut entry = Entry::of(relation);
         if entry.as_ref().is_some_and(|entry| entry.tables().is_none()) {
@@ -173,6 +174,7 @@ fn create_heaps(table: Rel) -> Entry {
         .into_iter()
         .flatten()
         .for_each(|store| catalog::drop_together(store, table.oid()));
+    follow_row_security(table, &entry);
     spi::catalog("INSERT INTO ramal.storage VALUES ($1, $2, $3)")
         .bind(table.oid())
         .bind(&entry.prefix)
@@ -273,6 +275,22 @@ pub fn for_each_store(entry: &Entry, statement: impl Fn(&str) -> String) {
     Store::ALL
         .into_iter()
         .for_each(|store| run_ddl(&statement(&format!("ramal_store.{}", entry.name(store)))));
+}
+
+static MAINTAINING: Local<Cell<bool>> = Local::cell(false);
+
+pub fn is_maintaining() -> bool {
+    MAINTAINING.get()
+}
+
+/// `pg_read_all_data` can name the stores, but does not pass a table's policies.
+pub fn follow_row_security(table: Rel, entry: &Entry) {
+    let twin = entry.table(Store::Twin).and_then(Open::pin).map(|twin| twin.has_row_security());
+    if twin == Some(false) && table.has_row_security() {
+        for_each_store(entry, |store| {
+            format!("ALTER TABLE {store} ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY")
+        });
+    }
 }
 
 static RUNNING_DDL: Local<Cell<bool>> = Local::cell(false);

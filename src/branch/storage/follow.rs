@@ -3,12 +3,14 @@
 //! Columns follow at once, while the statement still says what it meant, and so that the storage keeps nothing
 //! alive that the next statement may drop. Keys and new indexes follow on next use: a restore adds them late.
 
-use super::create::{announce_change, drop_twin_indexes, for_each_store, patiently, role};
+use super::create::{
+    announce_change, drop_twin_indexes, follow_row_security, for_each_store, patiently, role,
+};
 use super::layout::Entry;
 use super::{Store, convert};
 use crate::branch::record::set_problem;
 use crate::branch::schema;
-use crate::pg::ddl::Retyping;
+use crate::pg::ddl::{self, Retyping};
 use crate::pg::relation::{Lock, Open, Rel};
 use crate::pg::{Code, Error, Oid, catalog, spi};
 
@@ -19,6 +21,7 @@ pub struct Migration {
     pub dropped: Option<String>,
     pub added_columns: Vec<String>,
     pub dropped_columns: Vec<String>,
+    pub ungenerated_columns: Vec<String>,
     pub renamed_column: Option<(String, String)>,
     pub retyped_columns: Vec<Retyping>,
 }
@@ -34,7 +37,7 @@ pub fn follow(relation: Oid, migration: &Migration) {
         }
         return forget_relation(relation, name);
     }
-    let Some(table) = Open::new(relation, Lock::None) else { return };
+    let Some(table) = Open::new(relation, Lock::Read) else { return };
     if entry.is_some() || table.has_descendants() {
         follow_in_log(*table, migration);
     }
@@ -63,10 +66,25 @@ fn follow_in_log(table: Rel, migration: &Migration) {
         );
         set_problem(&writers.into_iter().flatten().collect::<Vec<_>>(), &problem);
     }
-    if !migration.added_columns.is_empty() {
+    for column in &migration.ungenerated_columns {
+        let sql = "SELECT content FROM ramal.log_statement WHERE target = $1 AND op < 2 AND entries > 0 AND NOT nested";
+        let problem = format!(
+            "column {column} of {} is no longer generated, so the branch's writes would not set it",
+            table.name()
+        );
+        set_problem(&spi::catalog(sql).bind(oid).rows(|row| row.get(0)), &problem);
+    }
+    // A constant default has gone into the logged rows too. Any other is left to the merge.
+    let mut added = migration.added_columns.clone();
+    added.retain(|column| {
+        catalog::with_descendants(oid, Lock::Read)
+            .into_iter()
+            .all(|table| ddl::missing_value(table, column).is_none())
+    });
+    if !added.is_empty() {
         let sql = "UPDATE ramal.log_statement SET added = added || $2
                    WHERE target = $1 AND op = 0 AND content IN (SELECT content FROM ramal.branch WHERE status IN ('open', 'proposed'))";
-        spi::catalog(sql).bind(oid).bind(&migration.added_columns).run();
+        spi::catalog(sql).bind(oid).bind(&added).run();
     }
 }
 
@@ -84,6 +102,7 @@ fn follow_in_storage(table: Rel, entry: &Entry, migration: &Migration) {
     convert::retype_columns(table, entry, &migration.retyped_columns);
     migration.dropped_columns.iter().for_each(|column| convert::drop_column(entry, column));
     convert::add_missing_columns(table, entry);
+    follow_row_security(table, entry);
     if Open::pin(twin).is_some_and(|twin| twin.owner() != table.owner()) {
         for_each_store(entry, |store| {
             format!("ALTER TABLE {store} OWNER TO {}", role(table.owner()))

@@ -148,6 +148,12 @@ pub fn exists(relation: Oid) -> bool {
 }
 
 impl Layout {
+    pub fn has_shape_of(&self, other: &Self) -> bool {
+        let shape = |column: &Column| (column.position, column.base_type);
+        self.width == other.width
+            && self.columns.iter().map(shape).eq(other.columns.iter().map(shape))
+    }
+
     /// The newest links, which can differ from those of a layout that has been in use for a while.
     pub fn current_twin_indexes(&self, table: Rel) -> Vec<(Oid, String)> {
         let twin_key_index = &self.heaps[0].1;

@@ -12,7 +12,7 @@ mod create;
 pub mod follow;
 mod layout;
 
-pub use create::{is_running_own_ddl, maintain};
+pub use create::{is_maintaining, is_running_own_ddl, maintain};
 pub use layout::{Layout, forget};
 
 use super::record::Content;
@@ -32,7 +32,8 @@ pub enum Store {
     Twin,
     /// One row for each key written. It hides main's row, and keeps it as it was. Flags: [`ABSENT`], [`NESTED`].
     Shadows,
-    /// Main's rows as they were first read, by key. Flag: [`ABSENT`].
+    /// Main's rows as they were first read, by key. A revert also expects a row to be [`ABSENT`], with
+    /// [`NESTED`] where its cascade would reach a row that the merge did not.
     Reads,
     /// The writes, by transaction and sequence number.
     Log,
