@@ -76,7 +76,7 @@ CREATE TABLE ramal.log_commit (
 CREATE INDEX log_commit_key ON ramal.log_commit (content, position);
 ALTER TABLE ramal.log_commit REPLICA IDENTITY FULL;
 
--- Names and values in turn. They can be secret, and go when the branch finishes.
+-- The settings that statements ran under. They can be secret, and go when the branch finishes.
 CREATE TABLE ramal.log_settings (
     content bigint NOT NULL,
     id bigint NOT NULL,

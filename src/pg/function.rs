@@ -1,6 +1,6 @@
 //! SQL-callable functions: their arguments and results.
 
-use super::value::{FromSql, ToSql, Value};
+use super::value::{FromSql, ToSql, Value, split};
 use super::{Code, Datum, Error, Oid, text};
 use pgrx::pg_sys;
 
@@ -76,7 +76,7 @@ impl Call {
             let set = &*(*self.0).resultinfo.cast::<pg_sys::ReturnSetInfo>();
             fill(&mut |values| {
                 assert_eq!(values.len(), (*set.setDesc).natts as usize);
-                let (mut datums, mut nulls) = split(values);
+                let (mut datums, mut nulls) = split(values.iter().copied());
                 pg_sys::tuplestore_putvalues(
                     set.setResult,
                     set.setDesc,
@@ -91,7 +91,7 @@ impl Call {
     /// Returns one row, from a function with several OUT parameters.
     pub fn record(&self, values: &[Value]) -> Value {
         let mut shape = std::ptr::null_mut();
-        let (mut datums, mut nulls) = split(values);
+        let (mut datums, mut nulls) = split(values.iter().copied());
         // SAFETY: the declaration gives the row type, whose width is checked.
         unsafe {
             pg_sys::get_call_result_type(self.0, std::ptr::null_mut(), &mut shape);
@@ -109,8 +109,4 @@ impl Call {
 /// The result of a function that returns `void`.
 pub fn void() -> Value {
     0.to_sql()
-}
-
-pub(super) fn split(values: &[Value]) -> (Vec<Datum>, Vec<bool>) {
-    values.iter().map(|value| (value.unwrap_or(Datum::null()), value.is_none())).unzip()
 }

@@ -387,6 +387,7 @@ pub fn compare_keys(
     first: usize,
     pairs: impl Iterator<Item = (Value, Value)>,
 ) -> Ordering {
+    const INTEGERS: Oid = pg_sys::INTEGER_BTREE_FAM_OID;
     const DESCENDING: i16 = 1;
     const NULLS_FIRST: i16 = 2;
     let compare = |(place, pair): (usize, (Value, Value))| {
@@ -395,6 +396,10 @@ pub fn compare_keys(
         unsafe {
             let option = *(*index.raw()).rd_indoption.add(place);
             let (order, reversed) = match pair {
+                // The usual keys, without two calls into Postgres.
+                (Some(a), Some(b)) if *(*index.raw()).rd_opfamily.add(place) == INTEGERS => {
+                    ((a.value() as i64).cmp(&(b.value() as i64)), option & DESCENDING != 0)
+                }
                 (Some(a), Some(b)) => {
                     let function = pg_sys::index_getprocinfo(index.raw(), place as i16 + 1, 1);
                     let sign = pg_sys::FunctionCall2Coll(
@@ -437,14 +442,39 @@ pub fn rewrite(table: Rel, view: View, mut change: impl FnMut(Slot) -> Option<tu
 
 /// What `visit` allocates is freed after each row.
 pub fn for_each_row(table: Rel, view: View, mut visit: impl FnMut(Slot)) {
-    let (slot, scratch) = (OwnedSlot::new(table), memory::Scratch::new());
-    // SAFETY: the slot was made for the table, and the scan is ended once.
-    unsafe {
-        let scan = pg_sys::table_beginscan(table.raw(), view.raw(), 0, null_mut());
-        while pg_sys::table_scan_getnextslot(scan, ScanDirection::ForwardScanDirection, slot.raw())
-        {
-            scratch.fresh(|| visit(*slot));
+    let (mut rows, scratch) = (WholeScan::new(table, view), memory::Scratch::new());
+    while let Some(row) = rows.step(ScanDirection::ForwardScanDirection) {
+        scratch.fresh(|| visit(row));
+    }
+}
+
+/// A sequential scan. Like [`Scan`], it owns no Rust memory.
+pub struct WholeScan {
+    scan: pg_sys::TableScanDesc,
+    slot: OwnedSlot,
+}
+
+impl WholeScan {
+    pub fn new(table: Rel, view: View) -> Self {
+        // SAFETY: the table is open.
+        Self {
+            scan: unsafe { pg_sys::table_beginscan(table.raw(), view.raw(), 0, null_mut()) },
+            slot: OwnedSlot::new(table),
         }
-        pg_sys::table_endscan(scan);
+    }
+
+    pub fn step(&mut self, direction: ScanDirection::Type) -> Option<Slot> {
+        // SAFETY: the scan is live, and the slot was made for its table.
+        unsafe { pg_sys::table_scan_getnextslot(self.scan, direction, self.slot.raw()) }
+            .then_some(*self.slot)
+    }
+}
+
+impl Drop for WholeScan {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // SAFETY: begun in `new`, and ended only here.
+            unsafe { pg_sys::table_endscan(self.scan) }
+        }
     }
 }

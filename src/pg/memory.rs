@@ -64,7 +64,11 @@ impl Scratch {
 
     pub fn reset(&self) {
         // SAFETY: the context lives as long as `self`.
-        unsafe { pg_sys::MemoryContextReset(self.0) }
+        unsafe {
+            if !(*self.0).isReset || !(*self.0).firstchild.is_null() {
+                pg_sys::MemoryContextReset(self.0);
+            }
+        }
     }
 }
 

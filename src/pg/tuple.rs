@@ -1,10 +1,11 @@
 //! Rows in memory, their addresses, and the snapshots that see them.
 
 use super::Datum;
-use super::function::split;
+use super::backend::Local;
 use super::relation::Rel;
 use super::value::{FromSql, Value};
 use pgrx::pg_sys::{self, ItemPointerData};
+use std::cell::Cell;
 
 // Unguarded, as it runs for each row and fails only for a column that is not there.
 unsafe extern "C-unwind" {
@@ -146,9 +147,18 @@ impl Drop for OwnedSlot {
 
 /// A tuple of the table's row type, in the current memory context. Values past its width are ignored.
 pub fn form(table: Rel, row: &[Value]) -> pg_sys::HeapTuple {
-    let (mut datums, mut nulls) = split(&row[..table.width()]);
+    /// Kept between calls, as each write forms several tuples.
+    static BUFFERS: Local<Cell<(Vec<Datum>, Vec<bool>)>> = Local::cell((Vec::new(), Vec::new()));
+    let ((mut datums, mut nulls), row) = (BUFFERS.take(), &row[..table.width()]);
+    datums.clear();
+    datums.extend(row.iter().map(|value| value.unwrap_or(Datum::null())));
+    nulls.clear();
+    nulls.extend(row.iter().map(Option::is_none));
     // SAFETY: there is a value for each column.
-    unsafe { pg_sys::heap_form_tuple(table.shape(), datums.as_mut_ptr(), nulls.as_mut_ptr()) }
+    let tuple =
+        unsafe { pg_sys::heap_form_tuple(table.shape(), datums.as_mut_ptr(), nulls.as_mut_ptr()) };
+    BUFFERS.set((datums, nulls));
+    tuple
 }
 
 /// Like [`form`], with no value left in a TOAST table.

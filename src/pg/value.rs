@@ -7,6 +7,11 @@ use std::ffi::c_int;
 /// A column's value; `None` is NULL. One that is passed by reference lives in a memory context.
 pub type Value = Option<Datum>;
 
+/// As Postgres takes them: the datums, and which are NULL.
+pub fn split(values: impl IntoIterator<Item = Value>) -> (Vec<Datum>, Vec<bool>) {
+    values.into_iter().map(|value| (value.unwrap_or(Datum::null()), value.is_none())).unzip()
+}
+
 pub trait ToSql {
     const TYPE: Oid;
     fn to_sql(&self) -> Value;

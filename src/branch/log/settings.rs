@@ -10,6 +10,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ffi::CStr;
 
+/// Stored first, by position. The custom ones follow as names and values in turn.
 const STANDARD: [&CStr; 5] = [
     c"search_path",
     c"TimeZone",
@@ -18,7 +19,7 @@ const STANDARD: [&CStr; 5] = [
     c"session_replication_role",
 ];
 
-/// A branch, names and values that each end in a zero byte, and the id that they are stored under.
+/// A branch, texts that each end in a zero byte, and the id that they are stored under.
 type Stored = (Content, Vec<u8>, i64);
 
 /// The newest row that this session stored.
@@ -31,11 +32,12 @@ pub fn forget() {
 /// The id under which the current settings are stored.
 pub fn capture(content: Content) -> i64 {
     let mut current = Vec::with_capacity(256);
-    let mut add = |name: &CStr, value: &CStr| {
+    STANDARD
+        .iter()
+        .for_each(|name| settings::peek(name, |value| current.extend(value.to_bytes_with_nul())));
+    settings::for_each_custom(session::SETTING, |name, value| {
         [name, value].iter().for_each(|text| current.extend(text.to_bytes_with_nul()))
-    };
-    STANDARD.iter().for_each(|name| settings::peek(name, |value| add(name, value)));
-    settings::for_each_custom(session::SETTING, add);
+    });
     if let Some((_, _, id)) =
         LAST.borrow().as_ref().filter(|(owner, last, _)| *owner == content && *last == current)
     {
@@ -61,16 +63,13 @@ pub fn apply(content: Content, id: i64, search_path: Option<&str>) {
         .forward()
         .map(|row| row.read(2));
     let texts = texts.expect("the settings of an unfinished branch");
-    for pair in texts.chunks(2).skip(1) {
-        // A placeholder may since have become a module's setting, which not everyone may change.
-        let set = if pair[0].contains('.') {
-            settings::set_as_user
-        } else {
-            settings::set_for_transaction
-        };
-        set(&pair[0], &pair[1]);
+    let (standard, custom) = texts.split_at(STANDARD.len());
+    for (name, value) in STANDARD.iter().zip(standard).skip(1) {
+        settings::set_for_transaction(&text::decode(name.to_bytes()), value);
     }
-    let search_path = search_path.unwrap_or(&texts[1]);
+    // A placeholder may since have become a module's setting, which not everyone may change.
+    custom.chunks(2).for_each(|pair| settings::set_as_user(&pair[0], &pair[1]));
+    let search_path = search_path.unwrap_or(&standard[0]);
     match identity::current_user() == identity::outer_user() {
         true => settings::set_for_transaction("search_path", search_path),
         // The session's temporary tables must not stand in for those that another role's triggers name.
@@ -87,7 +86,7 @@ pub fn names(content: Content) -> BTreeSet<String> {
     let mut rows = stored.matching(View::now(), &[content.to_sql()]);
     let mut names = BTreeSet::new();
     while let Some(row) = rows.forward() {
-        names.extend(row.read::<Vec<String>>(2).into_iter().step_by(2).skip(STANDARD.len()));
+        names.extend(row.read::<Vec<String>>(2).into_iter().skip(STANDARD.len()).step_by(2));
     }
     names
 }

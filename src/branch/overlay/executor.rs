@@ -2,24 +2,26 @@
 //!
 //! Each hook calls the next one outside any guard, so on main a statement runs much as it would without ramal.
 
+use super::describe::{Logged, describe};
+use super::prepare::{
+    check_write_in_branch, check_write_on_main, prepare_all_partitions, prepare_locking,
+    prepare_reading, prepare_target, protect_own_table,
+};
+use super::writing::{begin_write, end_write};
 use super::{nodes, reads, side, steering, table};
-use crate::branch::errors::{denied, not_open, unsupported};
-use crate::branch::log::{Op, Part, recorder};
+use crate::branch::errors::unsupported;
+use crate::branch::log::recorder;
 use crate::branch::record::{Branch, Status};
 use crate::branch::scope::{self, Scope};
 use crate::branch::session::{self, Side};
-use crate::branch::storage::Storage;
-use crate::branch::touched::{self, Touch};
-use crate::branch::{claim, confinement, publication, schema};
-use crate::pg::backend::{self, Local, Subtransaction};
-use crate::pg::relation::{Lock, Open};
+use crate::pg::backend::{self, Local};
 use crate::pg::tuple::View;
-use crate::pg::{Oid, boundary, catalog, compat, identity, list, memory};
+use crate::pg::{Oid, boundary, catalog, compat, list, memory};
 use pgrx::pg_sys::{
     self, CmdType, ModifyTableState, NodeTag, PlanState, PlannedStmt, QueryDesc, RangeTblEntry,
     ScanDirection,
 };
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
 unsafe extern "C-unwind" {
@@ -163,112 +165,6 @@ unsafe fn run_alone(query: &mut QueryDesc) {
     }
 }
 
-/// `pg_write_all_data`, or a grant made by mistake, must not let anyone forge a log.
-pub fn protect_own_table(relation: Oid) {
-    let is_own = |schema: schema::Schema| {
-        catalog::class(relation)
-            .is_some_and(|class| [schema.own, schema.store].contains(&class.schema))
-    };
-    if !catalog::is_builtin(relation)
-        && schema::find().is_some_and(is_own)
-        && !identity::is_superuser(identity::current_user())
-    {
-        denied("only ramal writes its own tables", "Use ramal's functions.").raise();
-    }
-}
-
-pub fn check_write_on_main(mut relations: impl Iterator<Item = Oid>) {
-    let Some(first) = relations.next() else { return };
-    side::note_write();
-    let is_lasting = |relation| !matches!(scope::of(relation), Scope::Temporary | Scope::Own);
-    if confinement::applies() && std::iter::once(first).chain(relations).any(is_lasting) {
-        confinement::refuse("write or lock rows on main");
-    }
-}
-
-pub fn check_write_in_branch(branch: &Branch, mut relations: impl Iterator<Item = Oid>) {
-    side::note_write();
-    if relations
-        .any(|relation| !matches!(scope::of(relation), Scope::Temporary | Scope::Passthrough))
-    {
-        if branch.status == Status::Proposed {
-            not_open(
-                &branch.name,
-                "is proposed, and so read-only",
-                "ramal_withdraw opens it again.",
-            )
-            .raise();
-        }
-        claim::refuse_if_held(branch);
-        publication::refuse_if_published();
-    }
-}
-
-/// Patches the tables that have rows of the branch, and says whether there are any.
-pub fn prepare_reading(branch: &Branch, relations: &[Oid]) -> bool {
-    let always =
-        backend::is_serializable() && !backend::in_recovery() && !backend::in_parallel_mode();
-    let all_written = (relations.len() > 8).then(|| touched::written(branch.content));
-    let is_written = |relation: Oid| match &all_written {
-        Some(written) => {
-            written.binary_search_by_key(&relation.to_u32(), |written| written.to_u32()).is_ok()
-        }
-        None => Storage::exists(relation) && touched::has(branch.content, relation, Touch::Written),
-    };
-    let mut overlaid = false;
-    for &relation in relations.iter().filter(|&&relation| scope::of(relation) == Scope::Table) {
-        if table::find(relation).is_some_and(table::Table::is_overlaid)
-            || always
-            || is_written(relation)
-        {
-            table::patch(relation, branch.content, false).storage();
-            overlaid = true;
-        }
-    }
-    overlaid
-}
-
-/// Lets a scan that is no part of a query see the current side's rows of a table that the caller has locked.
-pub fn expose(relation: Oid) {
-    if let Side::Branch(branch) = side::active() {
-        prepare_reading(&branch, &[relation]);
-    }
-}
-
-fn prepare_locking(branch: &Branch, relation: Oid) {
-    match scope::of(relation) {
-        Scope::Table => _ = table::patch(relation, branch.content, false),
-        Scope::Foreign | Scope::Catalog => {
-            unsupported(&format!("locking rows of {}", catalog::display_name(relation))).raise()
-        }
-        _ => {}
-    }
-}
-
-/// For a relation that the statement has locked and is about to write.
-pub fn prepare_target(relation: Oid, upserts: bool) {
-    match (side::active(), scope::of(relation)) {
-        (Side::Replay(Some(landed)), Scope::Table) => _ = table::patch(relation, landed, true),
-        (Side::Branch(branch), Scope::Table | Scope::View) => {
-            let table = table::patch(relation, branch.content, false);
-            // It looks for a conflict before it writes, and must see the rows of transactions under way.
-            if upserts {
-                table.storage();
-            }
-        }
-        (Side::Branch(_), Scope::Foreign | Scope::Catalog) => {
-            unsupported(&format!("writing {}", catalog::display_name(relation))).raise()
-        }
-        _ => {}
-    }
-}
-
-pub fn prepare_all_partitions(root: Oid) {
-    catalog::with_descendants(root, Lock::Write)
-        .into_iter()
-        .for_each(|relation| prepare_target(relation, false));
-}
-
 pub fn is_upsert(writer: &ModifyTableState) -> bool {
     // SAFETY: a ModifyTable's state has its plan.
     unsafe {
@@ -395,125 +291,6 @@ unsafe fn prepare_routing(writer: &mut ModifyTableState) {
     }
 }
 
-/// What the log needs to know of a statement.
-#[derive(Default)]
-pub struct Logged {
-    parts: Vec<(usize, Part)>,
-    has_statement_triggers: bool,
-    /// A target outside the branch, whose triggers could write inside it.
-    outside_with_triggers: Option<Oid>,
-}
-
-impl Logged {
-    /// `parts` is called only for a target within the branch.
-    pub fn add(&mut self, node: usize, target: Oid, parts: impl FnOnce() -> Vec<Part>) {
-        let triggers_of =
-            |table| Open::pin(table).map(|table| table.triggers()).unwrap_or_default();
-        let is_inside =
-            matches!(scope::of(target), Scope::Table | Scope::Partitioned | Scope::View);
-        let tables =
-            if is_inside { vec![target] } else { catalog::with_descendants(target, Lock::Read) };
-        let triggers: Vec<_> = tables.iter().copied().flat_map(triggers_of).collect();
-        let mut users = triggers.iter().filter(|trigger| !trigger.internal);
-        match scope::of(target) {
-            _ if is_inside => {
-                self.has_statement_triggers |= users.any(|trigger| trigger.is_per_statement());
-                self.parts.extend(parts().into_iter().map(|part| (node, part)));
-            }
-            scope => {
-                if scope == Scope::Passthrough && triggers.iter().any(|trigger| trigger.internal) {
-                    tables.into_iter().for_each(scope::refuse_keys_across);
-                }
-                if users.clone().any(|trigger| trigger.deferrable) {
-                    unsupported(&format!(
-                        "writing {}, whose deferrable trigger no merge would run again,",
-                        catalog::display_name(target)
-                    ))
-                    .raise();
-                }
-                self.outside_with_triggers =
-                    users.next().map(|_| target).or(self.outside_with_triggers);
-            }
-        }
-    }
-
-    pub fn begin(self, owner: usize, branch: &Branch) {
-        if let Some(target) = self.outside_with_triggers.filter(|_| !self.parts.is_empty()) {
-            unsupported(&format!(
-                "writing both {}, which has triggers, and a table of the branch in one statement",
-                catalog::display_name(target)
-            ))
-            .hint("Use two statements.")
-            .raise();
-        }
-        recorder::begin(owner, branch.content, self.parts, self.has_statement_triggers);
-    }
-}
-
-unsafe fn describe(plan: *mut PlannedStmt, writer: &ModifyTableState, logged: &mut Logged) {
-    // SAFETY: the caller passes an initialized node of this plan.
-    unsafe {
-        let node = &*writer.ps.plan.cast::<pg_sys::ModifyTable>();
-        let entry = list::nth::<RangeTblEntry>((*plan).rtable, node.nominalRelation as usize);
-        let (target, rights) = ((*entry).relid, &*compat::plan_permissions(plan, entry));
-        let (action, ops): (&str, &[Op]) = match writer.operation {
-            CmdType::CMD_INSERT
-                if node.onConflictAction == pg_sys::OnConflictAction::ONCONFLICT_UPDATE =>
-            {
-                ("INSERT", &[Op::Insert, Op::Update])
-            }
-            CmdType::CMD_INSERT => ("INSERT", &[Op::Insert]),
-            CmdType::CMD_UPDATE => ("UPDATE", &[Op::Update]),
-            CmdType::CMD_DELETE => ("DELETE", &[Op::Delete]),
-            _ => ("MERGE", &Op::ALL),
-        };
-        let is_possible = |op: &&Op| {
-            writer.operation != CmdType::CMD_MERGE
-                || writer.mt_merge_subcommands & 1 << **op as c_int != 0
-        };
-        let part = |&op: &Op| {
-            let columns =
-                [rights.insertedCols, rights.updatedCols, std::ptr::null_mut()][op as usize];
-            let assigned = list::attribute_numbers(columns)
-                .map(|number| catalog::column_name(target, number))
-                .collect();
-            let checked_as = Some(rights.checkAsUser).filter(|&role| role != Oid::INVALID);
-            // MERGE reads the table, but does not apply SELECT policies to what it inserts.
-            let selects = compat::requires(rights, pg_sys::ACL_SELECT)
-                && (op, writer.operation) != (Op::Insert, CmdType::CMD_MERGE);
-            Part {
-                checked_as,
-                via: view_written(plan, target),
-                selects,
-                ..Part::new(op, action, Some(target), assigned)
-            }
-        };
-        logged.add(std::ptr::from_ref(writer) as usize, target, || {
-            ops.iter().filter(is_possible).map(part).collect()
-        });
-    }
-}
-
-/// The view on which the statement's own role needed the right to write.
-unsafe fn view_written(plan: *mut PlannedStmt, target: Oid) -> Option<Oid> {
-    const WRITES: u32 = pg_sys::ACL_INSERT | pg_sys::ACL_UPDATE | pg_sys::ACL_DELETE;
-    // SAFETY: the caller passes a live plan.
-    unsafe {
-        let views = list::pointers::<RangeTblEntry>((*plan).rtable).filter(|&entry| {
-            (*entry).relkind as u8 == pg_sys::RELKIND_VIEW && (*entry).relid != target
-        });
-        let is_written = |&entry: &*mut RangeTblEntry| {
-            compat::plan_permissions(plan, entry).as_ref().is_some_and(|rights| {
-                compat::requires(rights, WRITES) && rights.checkAsUser == Oid::INVALID
-            })
-        };
-        views
-            .filter(is_written)
-            .map(|entry| (*entry).relid)
-            .find(|&view| scope::of(view) == Scope::View)
-    }
-}
-
 unsafe extern "C-unwind" fn run(
     query: *mut QueryDesc,
     direction: ScanDirection::Type,
@@ -546,34 +323,4 @@ unsafe extern "C-unwind" fn finish(query: *mut QueryDesc) {
     // SAFETY: passes on what Postgres passed.
     unsafe { NEXT_FINISH.get().unwrap_or(standard_ExecutorFinish)(query) };
     end_write(query as usize);
-}
-
-/// The statements that are writing, on any side. Each has a level of its own in Postgres's queue of AFTER triggers.
-static WRITES: Local<RefCell<Vec<(usize, Subtransaction, bool)>>> = Local::new(Vec::new());
-
-pub fn begin_write(owner: usize, has_triggers: bool) {
-    WRITES.borrow_mut().push((owner, backend::subtransaction(), has_triggers));
-}
-
-pub fn end_write(owner: usize) {
-    if WRITES.borrow_mut().pop_if(|(running, ..)| *running == owner).is_some()
-        && recorder::is_running()
-    {
-        boundary(|| {
-            reads::flush();
-            recorder::end(owner);
-        });
-    }
-}
-
-pub fn is_inside_a_write() -> bool {
-    !WRITES.borrow().is_empty()
-}
-
-pub fn is_inside_a_write_with_triggers() -> bool {
-    WRITES.borrow().iter().any(|&(.., has_triggers)| has_triggers)
-}
-
-pub fn abort_from(first: Subtransaction) {
-    WRITES.borrow_mut().retain(|&(_, subtransaction, _)| subtransaction < first);
 }

@@ -4,7 +4,7 @@
 //! memory; once all are there, the probes stop. So neither a long scan nor a large branch costs more than it must.
 
 use super::table::Table;
-use crate::branch::storage::{Storage, Store};
+use crate::branch::storage::{Contents, Storage, Store};
 use crate::pg::column::Column;
 use crate::pg::heap::Scan;
 use crate::pg::memory::{self, Scratch};
@@ -25,7 +25,7 @@ pub struct Hider {
     probes: u32,
     /// How many shadows each probe pays for.
     pace: usize,
-    loader: Option<Scan>,
+    loader: Option<Contents>,
     keys: *mut Keys,
 }
 
@@ -36,6 +36,7 @@ struct Keys {
     narrow: FxHashSet<u64>,
     wide: FxHashSet<u128>,
     complete: bool,
+    enough_for_whole: usize,
 }
 
 enum Form {
@@ -75,6 +76,12 @@ impl Hider {
             }
         }
         storage.has_key() && self.probe(storage, row, view)
+    }
+
+    /// How many shadows it has come to know of.
+    pub fn known(&self) -> usize {
+        // SAFETY: the keys live as long as this scan's memory context.
+        unsafe { self.keys.as_ref() }.map_or(0, Keys::len)
     }
 
     fn probe(&mut self, storage: &Storage, row: Slot, view: View) -> bool {
@@ -124,13 +131,14 @@ impl Hider {
     fn load_some(&mut self, storage: &Storage, view: View) {
         if self.keys.is_null() {
             self.keys = memory::owned(Keys::new(storage, view));
-            self.loader = Some(storage.all(Store::Shadows, view, self.table.content));
+            self.loader =
+                Some(Contents::new(storage, Store::Shadows, view, self.table.content, false));
         }
         let Some(loader) = &mut self.loader else { return };
         // SAFETY: the keys were just checked for.
         let keys = unsafe { &mut *self.keys };
         for _ in 0..self.pace {
-            let Some(shadow) = loader.forward() else {
+            let Some(shadow) = loader.step(pg_sys::ScanDirection::ForwardScanDirection) else {
                 keys.complete = true;
                 break;
             };
@@ -142,6 +150,9 @@ impl Hider {
         }
         if is_too_large || keys.complete {
             self.loader = None;
+        } else if matches!(loader, Contents::ByIndex(_)) && keys.len() >= keys.enough_for_whole {
+            self.loader =
+                Some(Contents::new(storage, Store::Shadows, view, self.table.content, true));
         }
     }
 }
@@ -170,7 +181,13 @@ impl Keys {
             narrow: FxHashSet::default(),
             wide: FxHashSet::default(),
             complete: false,
+            enough_for_whole: Contents::enough_for_whole(storage, Store::Shadows)
+                .unwrap_or(usize::MAX),
         }
+    }
+
+    fn len(&self) -> usize {
+        self.narrow.len() + self.wide.len()
     }
 
     fn clear(&mut self) {

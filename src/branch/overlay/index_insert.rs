@@ -6,7 +6,7 @@ use super::{guard, write};
 use crate::branch::storage::{Storage, Store};
 use crate::pg::memory::Scratch;
 use crate::pg::tuple::{OwnedSlot, Row, Tid};
-use crate::pg::value::{ToSql, Value};
+use crate::pg::value::{ToSql, Value, split};
 use crate::pg::{Code, Datum, Error, boundary, catalog, compat, heap, text};
 use pgrx::pg_sys::IndexUniqueCheck::{
     self, UNIQUE_CHECK_EXISTING, UNIQUE_CHECK_NO, UNIQUE_CHECK_PARTIAL,
@@ -77,11 +77,7 @@ impl Entry {
             .filter(|_| check != UNIQUE_CHECK_EXISTING && !last.is_some_and(|last| last.heap_only));
         if let Some(twin) = twin {
             let prefix = self.index.is_btree.then(|| self.table.content.to_sql());
-            let (mut datums, mut nulls): (Vec<_>, Vec<_>) = prefix
-                .iter()
-                .chain(&self.values)
-                .map(|value| (value.unwrap_or(Datum::null()), value.is_none()))
-                .unzip();
+            let (mut datums, mut nulls) = split(prefix.iter().chain(&self.values).copied());
             let (heap, check) = (
                 *self.storage.heap(Store::Twin).table,
                 if checks { UNIQUE_CHECK_PARTIAL } else { UNIQUE_CHECK_NO },

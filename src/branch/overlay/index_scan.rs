@@ -7,7 +7,7 @@ use super::{bitmap, tid};
 use crate::branch::storage::{Storage, Store};
 use crate::pg::relation::Rel;
 use crate::pg::tuple::{Tid, View};
-use crate::pg::value::{ToSql, Value};
+use crate::pg::value::{ToSql, Value, split};
 use crate::pg::{boundary, compat, heap, memory};
 use pgrx::pg_sys::{
     self, IndexAmRoutine, IndexScanDesc, IndexTuple, Relation, ScanDirection, ScanKey, ScanKeyData,
@@ -500,10 +500,7 @@ impl Merged {
         if index_only && self.prefix(side) > 0 {
             // SAFETY: the twin's index has the same columns after its first.
             unsafe {
-                let (mut datums, mut nulls): (Vec<_>, Vec<_>) = self
-                    .values(side, head)
-                    .map(|value| (value.unwrap_or(pg_sys::Datum::null()), value.is_none()))
-                    .unzip();
+                let (mut datums, mut nulls) = split(self.values(side, head));
                 let tuple = memory::within(self.context, || {
                     pg_sys::index_form_tuple(
                         self.index.rel.shape(),

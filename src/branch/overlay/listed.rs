@@ -10,7 +10,7 @@ use super::{fetch, tid};
 use crate::branch::storage::{self, Storage, Store};
 use crate::pg::indexing::IndexValues;
 use crate::pg::tuple::{OwnedSlot, Row, View};
-use crate::pg::value::Value;
+use crate::pg::value::{Value, split};
 use crate::pg::{Datum, Oid, check_for_interrupts, heap::compare_keys, memory};
 use pgrx::pg_sys::{self, IndexScanDescData, ScanDirection, ScanKeyData};
 use std::cmp::Ordering;
@@ -126,8 +126,7 @@ impl Listed {
             let recheck = verdicts.into_iter().try_fold(false, |recheck, verdict| {
                 (verdict != Some(false)).then_some(recheck || verdict.is_none())
             })?;
-            let (mut datums, mut nulls): (Vec<_>, Vec<_>) =
-                row.iter().map(|value| (value.unwrap_or(Datum::null()), value.is_none())).unzip();
+            let (mut datums, mut nulls) = split(row.iter().copied());
             let mut head = Head { tid, recheck, ..Default::default() };
             let mut order = distances(scan, &row);
             if self.index.is_btree {

@@ -12,7 +12,9 @@
 //! recovery. An error leaves through Postgres's own access methods by longjmp: where one is called through its raw
 //! pointer, the frames above it hold nothing that needs dropping.
 
+mod anchor;
 mod bitmap;
+mod describe;
 mod executor;
 mod fetch;
 mod guard;
@@ -26,6 +28,7 @@ mod nodes;
 mod observe;
 mod patch;
 mod planner;
+mod prepare;
 mod reads;
 mod side;
 pub mod steering;
@@ -36,8 +39,9 @@ mod tracking;
 mod triggers;
 mod utility;
 mod write;
+mod writing;
 
-pub use executor::expose;
+pub use prepare::expose;
 pub use side::{
     is_active_in, is_looking_at_main, looking_at_main, obstacle_to_switching, on_side, settle,
     step_aside,

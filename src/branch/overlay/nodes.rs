@@ -1,6 +1,6 @@
 //! Watching the rows that pass through a plan node.
 
-use super::{executor, reads};
+use super::{executor, prepare, reads};
 use crate::branch::log::recorder;
 use crate::pg::backend::{Local, empty_map};
 use crate::pg::tuple::Slot;
@@ -99,7 +99,7 @@ unsafe fn prepare_partition(writer: &mut ModifyTableState, slot: *mut TupleTable
         let target =
             &mut *pg_guard_ffi_boundary(|| ExecFindPartition(writer, root, routing, slot, state));
         let partition = &*target.ri_RelationDesc;
-        executor::prepare_target(partition.rd_id, executor::is_upsert(writer));
+        prepare::prepare_target(partition.rd_id, executor::is_upsert(writer));
         // The executor took its copy of the triggers before the patch.
         if let Some(triggers) = partition.trigdesc.as_mut().filter(|all| {
             target.ri_TrigDesc.as_ref().is_some_and(|copy| copy.numtriggers + 2 == all.numtriggers)

@@ -195,7 +195,7 @@ pub fn settle() {
     if WROTE.get() && constraints::any_pending() {
         let is_nested = backend::in_subtransaction()
             || backend::trigger_depth() > 0
-            || super::executor::is_inside_a_write();
+            || super::writing::is_inside_a_write();
         if !is_nested {
             constraints::run_deferred();
         }
@@ -220,7 +220,7 @@ pub fn obstacle_to_switching() -> Option<(String, String)> {
         .flat_map(|query| query.relations.clone())
         .collect();
     let (obstacle, hint) = if recorder::is_running()
-        || super::executor::is_inside_a_write_with_triggers()
+        || super::writing::is_inside_a_write_with_triggers()
         || relations.into_iter().any(|relation| scope::of(relation).differs_by_branch())
     {
         (
@@ -278,7 +278,7 @@ pub fn on_transaction_event(event: Event) {
         }
         Event::Committed | Event::Aborted => {
             recorder::reset();
-            super::executor::abort_from(0);
+            super::writing::abort_from(0);
             ACTIVE.take();
             table::release_all();
             QUERIES.borrow_mut().clear();
@@ -286,7 +286,7 @@ pub fn on_transaction_event(event: Event) {
         }
         Event::SubtransactionAborted(subtransaction) => {
             recorder::abort_from(subtransaction);
-            super::executor::abort_from(subtransaction);
+            super::writing::abort_from(subtransaction);
             QUERIES.borrow_mut().retain(|query| query.subtransaction < subtransaction);
             table::abort_from(subtransaction, |relation| {
                 QUERIES

@@ -4,10 +4,9 @@ use super::hidden::Hider;
 use super::patch::heap;
 use super::table::{self, Table};
 use super::tid::{self, Address};
-use super::{bitmap, fetch, write};
+use super::{anchor, bitmap, fetch};
 use crate::branch::errors::unsupported;
-use crate::branch::storage::{self, Storage, Store};
-use crate::pg::heap::Scan;
+use crate::branch::storage::{self, Contents, Storage, Store};
 use crate::pg::tuple::{Slot, Tid, View};
 use crate::pg::{boundary, memory};
 use pgrx::pg_sys::{
@@ -44,7 +43,9 @@ struct TableScan {
     main: TableScanDesc,
     hider: Hider,
     /// Present while the scan is past main's rows.
-    twin: Option<Scan>,
+    twin: Option<Contents>,
+    /// Decided once, so that a cursor meets the rows in one order.
+    reads_whole_twin: Option<bool>,
     range: Option<RangeInclusive<Tid>>,
 }
 
@@ -91,6 +92,7 @@ unsafe extern "C-unwind" fn begin(
             main,
             hider,
             twin: None,
+            reads_whole_twin: None,
             range: None,
         })
         .cast()
@@ -197,8 +199,15 @@ impl TableScan {
                     if !forward {
                         return false;
                     }
+                    let is_large = || {
+                        Contents::enough_for_whole(self.storage, Store::Twin)
+                            .is_some_and(|enough| self.hider.known() >= enough)
+                    };
+                    let whole = *self
+                        .reads_whole_twin
+                        .get_or_insert_with(|| self.hider.known() > 0 && is_large());
                     self.twin = Some(memory::within(self.context, || {
-                        self.storage.all(Store::Twin, view, self.table.content)
+                        Contents::new(self.storage, Store::Twin, view, self.table.content, whole)
                     }));
                     continue;
                 };
@@ -247,7 +256,7 @@ unsafe extern "C-unwind" fn latest(scan: TableScanDesc, pointer: ItemPointer) {
             Address::Main(tid) => {
                 *pointer = tid.into();
                 heap!(tuple_get_latest_tid)(ours.main, pointer);
-                (write::existing_anchor(ours.table, ours.storage, tid), true)
+                (anchor::existing(ours.table, ours.storage, tid), true)
             }
         };
         let Some(start) = start else { return };

@@ -1,7 +1,7 @@
 //! Statements other than queries: which of them a branch allows, and a confined role on main.
 
-use super::executor::{self, Logged};
-use super::{migration, reads, side, steering, table};
+use super::describe::Logged;
+use super::{executor, migration, prepare, reads, side, steering, table, writing};
 use crate::branch::errors::{denied, unsupported};
 use crate::branch::log::{Op, Part, recorder};
 use crate::branch::record::{Branch, Status};
@@ -72,7 +72,7 @@ unsafe extern "C-unwind" fn process(
             completion,
         );
         if let Some(watch) = watch {
-            executor::end_write(owner);
+            writing::end_write(owner);
             boundary(|| migration::end(statement, watch));
         }
     }
@@ -133,7 +133,7 @@ fn prepare_copy(relation: Oid, written: Option<Vec<String>>, owner: usize) {
     let side = side::sync(View::active());
     if let Side::Branch(branch) = &side {
         backend::accept_changes();
-        executor::prepare_reading(branch, &[relation]);
+        prepare::prepare_reading(branch, &[relation]);
     }
     let Some(mut columns) = written else {
         if let (Side::Branch(branch), Some(view), Some(table)) =
@@ -145,20 +145,20 @@ fn prepare_copy(relation: Oid, written: Option<Vec<String>>, owner: usize) {
         return;
     };
     steering::refuse_repeated_write();
-    executor::protect_own_table(relation);
-    executor::begin_write(owner, true);
+    prepare::protect_own_table(relation);
+    writing::begin_write(owner, true);
     match &side {
-        Side::Branch(branch) => executor::check_write_in_branch(branch, [relation].into_iter()),
-        _ => executor::check_write_on_main([relation].into_iter()),
+        Side::Branch(branch) => prepare::check_write_in_branch(branch, [relation].into_iter()),
+        _ => prepare::check_write_on_main([relation].into_iter()),
     }
     if matches!(side, Side::Main) {
         return;
     }
     let table = Open::new(relation, Lock::None).expect("a locked table");
     if table.is_partitioned() {
-        executor::prepare_all_partitions(relation)
+        prepare::prepare_all_partitions(relation)
     } else {
-        executor::prepare_target(relation, false)
+        prepare::prepare_target(relation, false)
     }
     if let Side::Branch(branch) = &side {
         if columns.is_empty() {

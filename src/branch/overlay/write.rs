@@ -6,14 +6,12 @@
 use super::patch::heap;
 use super::table::{self, LastWrite, Table};
 use super::tid::{self, Address};
-use super::{fetch, steering};
-use crate::branch::claim;
+use super::{anchor, fetch, steering};
 use crate::branch::errors::unsupported;
 use crate::branch::log::{recorder, transaction};
-use crate::branch::storage::{self, ABSENT, ANCHOR, LIVE, NESTED, Storage, Store, Tag};
+use crate::branch::storage::{ABSENT, LIVE, NESTED, Storage, Store, Tag};
 use crate::branch::touched::Touch;
 use crate::pg::compat::{self, UpdateIndexes};
-use crate::pg::lock::{Advisory, Mode, Until};
 use crate::pg::memory::Scratch;
 use crate::pg::tuple::{self, OwnedSlot, Row, Slot, Tid, View};
 use crate::pg::value::Value;
@@ -90,19 +88,6 @@ pub fn refuse_without_key(storage: &Storage, old: &OldRow) {
     }
 }
 
-fn find_anchor(table: &Table, storage: &Storage, row: &[Value]) -> Option<Tid> {
-    storage
-        .scan(Store::Twin, View::any_version())
-        .find(&storage.prefix(table.content, row), storage::is_anchor)
-        .map(Slot::tid)
-}
-
-pub fn existing_anchor(table: &Table, storage: &Storage, on_main: Tid) -> Option<Tid> {
-    storage.has_key().then(|| {
-        find_anchor(table, storage, &old_row(table, storage, Address::Main(on_main)).row)
-    })?
-}
-
 fn add_shadow(table: &Table, storage: &Storage, flags: i64, row: &[Value]) {
     let kind = flags | if recorder::is_nested() { NESTED } else { 0 };
     let tag = Tag {
@@ -128,44 +113,10 @@ pub fn shadow_new_key(table: &Table, storage: &Storage, row: &[Value]) {
 impl Writer {
     /// The twin's row that stands for the row at this address.
     fn target(&self, address: Address, row: &[Value]) -> pg_sys::ItemPointerData {
-        let Address::Twin(tid) = address else { return self.anchor(row).into() };
+        let Address::Twin(tid) = address else {
+            return anchor::provide(self.table, &self.storage, row).into();
+        };
         tid.into()
-    }
-
-    /// It is frozen, so it stays when its maker rolls back: others may be waiting on it by then.
-    fn anchor(&self, row: &[Value]) -> Tid {
-        let Self { table, storage, .. } = self;
-        let hash = storage
-            .key_columns()
-            .filter_map(|column| Some(column.hash(row[column.position]?)))
-            .fold(0, |all: u32, one| all.rotate_left(7) ^ one);
-        let making = Advisory::new(
-            claim::ANCHOR_LOCK,
-            (table.content.0 << 32 ^ i64::from(table.rel.oid().to_u32()) << 32) | i64::from(hash),
-        );
-        making.wait_for(Mode::Exclusive, Until::TransactionEnds);
-        let anchor = find_anchor(table, storage, row).unwrap_or_else(|| {
-            let (twin, stored) = (
-                storage.heap(Store::Twin),
-                storage.pack(Store::Twin, Tag::new(table.content, ANCHOR), &storage.only_key(row)),
-            );
-            let tuple = tuple::form(*twin.table, &stored);
-            // SAFETY: the tuple has the twin's row type.
-            let tid = unsafe {
-                pg_sys::heap_insert(
-                    self.twin,
-                    tuple,
-                    0,
-                    pg_sys::HEAP_INSERT_FROZEN as c_int,
-                    null_mut(),
-                );
-                (*tuple).t_self.into()
-            };
-            twin.add_to_index(&stored, tid);
-            tid
-        });
-        making.release(Mode::Exclusive, Until::TransactionEnds);
-        anchor
     }
 
     /// The row in the executor's slot, and the same as a tuple of the twin.
@@ -502,7 +453,7 @@ unsafe extern "C-unwind" fn lock(
             let mut target = match address {
                 Address::Twin(tid) => tid.into(),
                 Address::Main(_) if storage.has_key() => {
-                    writer.anchor(&storage.row_of(Slot::from_raw(slot), 0)).into()
+                    anchor::provide(table, storage, &storage.row_of(Slot::from_raw(slot), 0)).into()
                 }
                 // No one in the branch can change this row, so there is nothing to wait for.
                 Address::Main(_) => {

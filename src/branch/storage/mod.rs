@@ -7,11 +7,13 @@
 //! A [`Row`] here has the table's own shape and one more value, a random number that serves as the key of a
 //! table that has none.
 
+mod contents;
 mod convert;
 mod create;
 pub mod follow;
 mod layout;
 
+pub use contents::Contents;
 pub use create::{is_maintaining, is_running_own_ddl, maintain};
 pub use layout::{Layout, forget};
 
