@@ -95,10 +95,6 @@ impl Error {
         self.report(pg_sys::WARNING);
     }
 
-    pub fn notice(self) {
-        self.report(pg_sys::NOTICE);
-    }
-
     fn report(self, level: u32) {
         let optional =
             |field: &Option<String>| field.as_deref().map_or(null_mut(), text::to_server);
