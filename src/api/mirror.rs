@@ -17,8 +17,14 @@ fn require_main(function: &str) {
     }
 }
 
-fn names(list: Option<Vec<Name>>) -> Option<Vec<String>> {
-    list.map(|list| list.into_iter().map(|name| name.0).collect())
+fn names(list: Option<Vec<Option<Name>>>) -> Option<Vec<String>> {
+    let name = |name: Option<Name>| match name {
+        Some(name) => name.0,
+        None => Error::new(Code::BAD_ARGUMENT, "bad_argument: a column's name is NULL")
+            .hint("Leave it out of the list.")
+            .raise(),
+    };
+    list.map(|list| list.into_iter().map(name).collect())
 }
 
 sql_functions! {

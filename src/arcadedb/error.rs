@@ -48,14 +48,20 @@ impl Refusal {
             status,
             exception: class.and_then(|class| class.parse().ok()).unwrap_or_default(),
             request: request.and_then(|id| id.parse().ok()).unwrap_or_default(),
-            position: syntax_position(field("detail")),
+            position: syntax_position(field("detail"))
+                .filter(|_| class == Some("CommandParsingException")),
         }
     }
 }
 
 fn syntax_position(detail: &str) -> Option<(u32, u32)> {
-    let (line, column) =
-        detail.strip_prefix("Syntax error at line ")?.split(' ').next()?.split_once(':')?;
+    let (line, column) = detail
+        .split_once(" at line ")
+        .filter(|(start, _)| start.len() < 80)?
+        .1
+        .split(' ')
+        .next()?
+        .split_once(':')?;
     Some((line.parse().ok()?, column.parse::<u32>().ok()?.saturating_add(1)))
 }
 

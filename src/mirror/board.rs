@@ -52,6 +52,8 @@ pub struct Details {
     /// Counts the calls for a worker, so that one which finds nothing to do misses none.
     pub summons: u64,
     pub launch_after: i64,
+    /// Since a worker last got as far as connecting.
+    pub launches: u32,
     pub phase: Phase,
     pub fault: Option<Fault>,
     /// A copy waits for the running write transactions to end.

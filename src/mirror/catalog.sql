@@ -2,10 +2,10 @@
 -- It reads catalog rows, not caches, so that all of it is as of one snapshot.
 WITH RECURSIVE
 members AS (
-    SELECT c.oid AS root, c.oid AS relation
+    SELECT c.oid AS root, c.oid AS relation, 0::int8 AS attachment
     FROM ramal.mirror_mappings m JOIN pg_class c ON c.oid = m.relation
     UNION ALL
-    SELECT m.root, i.inhrelid
+    SELECT m.root, i.inhrelid, m.attachment + i.xmin::text::int8
     FROM members m JOIN pg_inherits i ON i.inhparent = m.relation JOIN pg_class c ON c.oid = i.inhrelid
     WHERE c.relispartition AND NOT i.inhdetachpending
 ),
@@ -34,7 +34,7 @@ used AS (
 families AS (
     SELECT m.root,
         json_agg(json_build_object(
-            'relation', c.oid::int8, 'kind', c.relkind, 'file', c.relfilenode::int8,
+            'relation', c.oid::int8, 'kind', c.relkind, 'file', c.relfilenode::int8, 'attachment', m.attachment,
             'is_logged_heap', c.relpersistence = 'p' AND c.relam = 2,
             'attributes', ARRAY(
                 SELECT (SELECT attnum FROM attributes WHERE attrelid = c.oid AND attname = r.attname)
@@ -55,12 +55,14 @@ SELECT json_build_object(
         SELECT coalesce(json_object_agg(t.oid, json_build_object(
             'name', t.typname, 'builtin', t.typnamespace = 'pg_catalog'::regnamespace, 'modifier', t.typtypmod,
             'base', nullif(t.typbasetype, 0)::int8, 'element', t.element::int8, 'parts', t.parts::int8[],
-            'relation', nullif(t.typrelid, 0)::int8
+            'relation', nullif(t.typrelid, 0)::int8,
+            'fields', ARRAY(SELECT attnum FROM attributes WHERE attrelid = t.typrelid ORDER BY attnum)
         )), '{}')
         FROM used u, LATERAL (SELECT * FROM types WHERE oid = u.oid OFFSET 0) t),
     'tables', (
         SELECT coalesce(json_agg(json_build_object(
             'relation', c.oid::int8, 'schema', n.nspname, 'name', c.relname, 'mapping', m, 'members', family.members,
+            'has_heirs', c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
             'referenced', c.oid IN (SELECT root FROM targets),
             'columns', ARRAY(
                 SELECT json_build_object(

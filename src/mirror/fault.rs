@@ -109,7 +109,7 @@ reasons! {
     TenantRequired: Halt, "Give the row a tenant or delete it, then call ramal_resync(relation).";
     UnsupportedValue: Halt,
         "A key is NaN, infinite, outside the years 1 to 9999, or over 16 kB. \
-         Change or delete the row, then call ramal_resync(relation).";
+         Change or delete the row, then call ramal_resync(relation); or call ramal_unmirror(relation).";
     TransactionTooLarge: Halt,
         "Call ramal_resync(), which copies in small steps. First skip any column that takes a row past 64 MB.";
     SlotLost: Halt,

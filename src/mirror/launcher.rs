@@ -18,6 +18,9 @@ const BUSY_SLEEP: Duration = Duration::from_millis(100);
 /// How long a worker has to come up before another is started.
 const START_MICROSECONDS: i64 = 1_000_000;
 
+/// After so many, the launcher watches the WAL limit in the worker's stead.
+const FAILED_LAUNCHES: u32 = 3;
+
 worker_main!(ramal_launcher_main = main);
 
 pub fn register() {
@@ -63,14 +66,15 @@ fn launch(database: Oid, post: &Post) {
     if now < post.details().launch_after {
         return;
     }
-    post.update(|details| details.launch_after = now + START_MICROSECONDS);
+    let details = post.update(|details| {
+        details.launch_after = now + START_MICROSECONDS;
+        details.launches = details.launches.saturating_add(1);
+    });
     if !worker::start(database) {
         post.set_fault(Reason::NoFreeWorker.into());
     }
     // Whatever keeps a worker from running must not fill the disk.
-    let is_unattended =
-        post.details().fault.is_some_and(|fault| fault.reason == Reason::NoFreeWorker);
-    if is_unattended && watch::retains_too_much(database) {
+    if details.launches > FAILED_LAUNCHES && watch::retains_too_much(database) {
         post.update(|details| details.released_at = Some(wal::flushed()));
         watch::give_up_slot(database);
     }

@@ -27,7 +27,8 @@ pub struct TypeEntry {
     generation: i64,
     /// `None` while the records may differ from the rows.
     signature: Option<u64>,
-    leaves: BTreeSet<u32>,
+    /// With their attachments.
+    leaves: BTreeSet<(u32, u64)>,
 }
 
 /// How far the graph is from a model.
@@ -58,7 +59,7 @@ impl TypeEntry {
             relation: table.relation,
             generation: table.generation,
             signature: Some(table.signature),
-            leaves: table.leaves.iter().map(|leaf| leaf.relation).collect(),
+            leaves: table.leaves.iter().map(|leaf| (leaf.relation, leaf.attachment)).collect(),
         }
     }
 
@@ -97,7 +98,9 @@ impl Ledger {
         for (index, table) in model.tables.iter().enumerate() {
             match self.types.get(&table.label).filter(|entry| entry.holds(table)) {
                 Some(entry) if Layout::of_table(model, index).iter().all(fits) => {
-                    new_leaves.extend(TypeEntry::of(table).leaves.difference(&entry.leaves));
+                    new_leaves.extend(
+                        TypeEntry::of(table).leaves.difference(&entry.leaves).map(|leaf| leaf.0),
+                    );
                 }
                 _ => current.exclude(model, index),
             }

@@ -126,7 +126,7 @@ pub fn tables() -> Vec<Value> {
             "edges": edges.map(|link| (link.constraint.clone(), link.label.clone())).collect::<Value>(),
             "state": entry.map_or(Stage::Pending, |entry| entry.stage).to_string(),
             "rows_copied": entry.and_then(|entry| entry.rows_copied),
-            "note": (!table.identifiable).then(|| note(&Flaw::UnusableIdentity)),
+            "note": (!table.identifiable).then(|| note(&Flaw::UnusableIdentity)).or(table.note().map(String::from)),
         })
     });
     let flawed = model.flawed.iter().map(

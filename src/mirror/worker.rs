@@ -52,7 +52,7 @@ fn main(database: Oid) {
     process::on_exit(leave_post);
     let details = post.update(|details| {
         if details.pid == 0 && details.held_by == 0 {
-            (details.pid, details.launch_after) = (me, Timestamp::now().0 + 100_000);
+            details.pid = me;
         }
     });
     if details.pid != me {
@@ -61,6 +61,9 @@ fn main(database: Oid) {
     post.must_exit.store(false, SeqCst);
     post.worker.point_at_me();
     process::connect(database);
+    post.update(|details| {
+        (details.launches, details.launch_after) = (0, Timestamp::now().0 + 100_000)
+    });
     PINNED_SETTINGS
         .iter()
         .chain(&TEXT_SETTINGS)

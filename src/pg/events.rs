@@ -97,6 +97,7 @@ unsafe extern "C-unwind" fn on_utility(
         if let Some(database) = boundary(|| database_needed_alone((*plan).utilityStmt)) {
             tell(Event::NeedsDatabaseAlone(database));
         }
+        let plan = boundary(|| super::secret::with_secret_sealed(plan));
         let next = NEXT_UTILITY.get().unwrap_or(standard_ProcessUtility);
         next(plan, text, is_read_only, context, parameters, environment, destination, completion);
     }

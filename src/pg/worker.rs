@@ -62,7 +62,8 @@ pub fn database() -> Oid {
     unsafe { pg_sys::MyDatabaseId }
 }
 
-/// Connects as the bootstrap superuser. With an invalid OID, only shared catalogs can be read.
+/// Connects as the bootstrap superuser, even where connections are not allowed. With an invalid OID, only shared
+/// catalogs can be read.
 pub fn connect(database: Oid) {
     // SAFETY: the start-up sequence of a worker, with the handlers of an ordinary backend.
     unsafe {
@@ -73,7 +74,11 @@ pub fn connect(database: Oid) {
         super::compat::die_on_sigterm();
         pqsignal(libc::SIGHUP, Some(SignalHandlerForConfigReload));
         pg_sys::BackgroundWorkerUnblockSignals();
-        pg_sys::BackgroundWorkerInitializeConnectionByOid(database, Oid::INVALID, 0);
+        pg_sys::BackgroundWorkerInitializeConnectionByOid(
+            database,
+            Oid::INVALID,
+            pg_sys::BGWORKER_BYPASS_ALLOWCONN,
+        );
     }
 }
 

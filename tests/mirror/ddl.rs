@@ -121,6 +121,20 @@ fn partitions_are_made_attached_detached_truncated_and_dropped() {
 }
 
 #[test]
+fn rows_move_between_partitions_while_those_are_detached() {
+    let mut m = Mirror::of(
+        "CREATE TABLE p (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
+         CREATE TABLE low PARTITION OF p FOR VALUES FROM (0) TO (5); CREATE TABLE high PARTITION OF p DEFAULT;
+         INSERT INTO p SELECT generate_series(1, 6), 'old'",
+    );
+    m.apply(
+        "ALTER TABLE p DETACH PARTITION low; ALTER TABLE p DETACH PARTITION high;
+         INSERT INTO high VALUES (4, 'new'); DELETE FROM low WHERE id = 4;
+         ALTER TABLE p ATTACH PARTITION low FOR VALUES FROM (0) TO (4); ALTER TABLE p ATTACH PARTITION high DEFAULT",
+    );
+}
+
+#[test]
 fn types_change_under_their_columns() {
     let mut m = Mirror::of(
         "CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE pair AS (a int, m mood);
@@ -130,6 +144,8 @@ fn types_change_under_their_columns() {
     m.apply("ALTER TYPE mood ADD VALUE 'glad'");
     m.apply("INSERT INTO t VALUES ('glad'); ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'");
     m.apply("ALTER TYPE pair ADD ATTRIBUTE b int");
+    m.apply("UPDATE u SET p[1].b = 2");
+    m.apply("ALTER TYPE pair DROP ATTRIBUTE b, ADD ATTRIBUTE c int");
     assert_eq!(m.graph.value("MATCH (n:u) RETURN n.p"), json!(["(1,blue,)"]));
 }
 

@@ -84,6 +84,27 @@ fn a_mirrored_database_can_be_renamed() {
 }
 
 #[test]
+fn the_wal_limit_holds_for_a_worker_that_cannot_start() {
+    let (mut first, _proxy, cluster) = private(&["ramal.max_retained_wal = 1MB"]);
+    let allow = |allowed| {
+        cluster
+            .session()
+            .run(&format!("ALTER DATABASE {} ALLOW_CONNECTIONS {allowed}", first.db.name))
+    };
+    allow(false);
+    first.pg.run("SELECT pg_terminate_backend(pid, 5000) FROM ramal.mirror_status; INSERT INTO note VALUES (2)");
+    first.pg.run("SELECT ramal_wait()");
+    allow(true);
+
+    cluster.configure(&["max_worker_processes = 2"]);
+    cluster.restart();
+    let mut m = first.reconnected(&cluster);
+    m.pg.run("INSERT INTO note VALUES (3); SELECT pg_logical_emit_message(true, 'x', repeat('x', 2 << 20))");
+    m.wait_for_status("state, reason, slot_name", "retrying|no_free_worker|NULL");
+    assert!(cluster.log().contains("passed ramal.max_retained_wal"));
+}
+
+#[test]
 fn after_a_failover_it_goes_on_without_a_gap_or_says_why_not() {
     let (mut first, proxy, primary) = private(&[]);
     let has_failover_slots = primary.major_version() >= 17;

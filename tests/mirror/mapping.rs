@@ -92,6 +92,20 @@ fn a_schema_is_mirrored_as_far_as_it_can_be() {
 }
 
 #[test]
+fn a_table_that_others_inherit_from_says_that_their_rows_are_not_its_own() {
+    let mut m = Mirror::unmapped(&format!(
+        "{NOTES}; CREATE TABLE heir () INHERITS (note); INSERT INTO heir VALUES (2)"
+    ));
+    assert!(
+        m.pg.rows("SELECT note FROM ramal_mirror_schema('public')")[1]
+            .contains("only its own rows")
+    );
+    m.apply("SELECT ramal_mirror('note')");
+    assert!(m.pg.notices().concat().contains("only its own rows"));
+    assert!(m.pg.value("SELECT note FROM ramal.mirror_tables").contains("only its own rows"));
+}
+
+#[test]
 fn only_waiting_is_granted_to_everyone() {
     let mut m = Mirror::of(NOTES);
     let role = m.db.role("user");

@@ -110,6 +110,12 @@ fn a_token_or_a_password_comes_from_a_setting_or_a_file() {
     m.set("ramal.arcadedb_password", "");
     m.set("ramal.arcadedb_token", token);
     m.apply("SELECT ramal_mirror('note')");
+    let stored =
+        m.db.session_as(&m.db.role("user"))
+            .rows("SELECT setconfig FROM pg_db_role_setting")
+            .concat();
+    assert!(stored.contains("ramal.arcadedb_token=sealed:") && !stored.contains(token), "{stored}");
+    assert_eq!(m.db.session().value("SHOW ramal.arcadedb_token"), token);
     m.reset("ramal.arcadedb_token");
     for (id, content) in
         [(2, format!("{token}\n")), (3, format!("{}\r\n", m.graph.endpoint.password))]

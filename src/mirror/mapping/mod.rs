@@ -202,7 +202,11 @@ pub fn mirror(relation: Oid, options: Options) {
     .bind(policy)
     .bind(options.as_edge)
     .run();
-    if let Some(flaw) = flaw_of(&Model::derive(&catalog::latest()), relation) {
+    let model = Model::derive(&catalog::latest());
+    if let Some(note) = model.table(relation.to_u32()).and_then(|table| table.note()) {
+        Error::new(Code::WARNING, format!("inherited: of {}, {note}", name(relation))).warn();
+    }
+    if let Some(flaw) = flaw_of(&model, relation) {
         let code = if matches!(flaw, Flaw::LabelTaken(_)) {
             Code::NAME_IN_USE
         } else {
@@ -263,6 +267,7 @@ pub fn mirror_schema(schema: Oid) -> Vec<Outcome> {
     };
     for outcome in &mut outcomes {
         let table = model.table(outcome.relation.to_u32());
+        outcome.note = outcome.note.take().or_else(|| Some(table?.note()?.into()));
         (outcome.label, outcome.kind) =
             (table.map(|table| table.label.clone()), table.map_or("skipped", |table| table.kind()));
     }

@@ -31,6 +31,8 @@ pub struct Source {
     pub unique_keys: Vec<Vec<String>>,
     /// Whether any foreign key, of any table, points here.
     pub referenced: bool,
+    /// Other tables inherit from it, and are no partitions.
+    pub has_heirs: bool,
 }
 
 #[derive(Deserialize)]
@@ -73,6 +75,8 @@ pub struct Member {
     pub kind: char,
     pub is_logged_heap: bool,
     pub file: u32,
+    /// Changes when it, or a partition above it, is attached again.
+    pub attachment: u64,
     pub attributes: Vec<i16>,
     /// The columns of the replica identity; `None` for all of them.
     pub identity: Option<Vec<String>>,
@@ -101,6 +105,7 @@ pub struct SqlType {
     pub parts: Vec<u32>,
     /// Of a composite.
     pub relation: Option<u32>,
+    pub fields: Vec<i16>,
 }
 
 impl Catalog {

@@ -223,13 +223,15 @@ fn table(catalog: &Catalog, draft: &Draft, sides: &[Side]) -> Table {
     let tenant = source.mapping.tenant_column.as_ref().and_then(|name| source.position_of(name));
     let tenant =
         tenant.and_then(|column| properties.iter().position(|property| property.column == column));
-    let types: Vec<Vec<u32>> =
-        properties.iter().map(|property| catalog.closure_of(property.sql_type)).collect();
+    let types = properties.iter().flat_map(|property| catalog.closure_of(property.sql_type));
+    let types: Vec<_> = types.map(|id| (id, &catalog.types[&id].fields)).collect();
     let layout: Vec<_> =
         properties.iter().map(|p| (&p.name, source.columns[p.column].number, p.form)).collect();
-    let leaves = source
-        .leaves()
-        .map(|leaf| Leaf { relation: leaf.relation, attributes: leaf.attributes.clone() });
+    let leaves = source.leaves().map(|leaf| Leaf {
+        relation: leaf.relation,
+        attachment: leaf.attachment,
+        attributes: leaf.attributes.clone(),
+    });
     Table {
         relation: source.relation,
         label: draft.label.clone(),
@@ -240,6 +242,7 @@ fn table(catalog: &Catalog, draft: &Draft, sides: &[Side]) -> Table {
         leaves: leaves.collect(),
         ends: None,
         identifiable: source.is_identifiable(),
+        has_heirs: source.has_heirs,
         has_primary_key: key.primary,
         signature: fingerprint(&json!([key.id, key.columns.len(), layout, types, tenant])),
         properties,

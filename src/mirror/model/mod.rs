@@ -45,6 +45,7 @@ pub struct Table {
     /// Whether every leaf's replica identity includes the key.
     pub identifiable: bool,
     pub has_primary_key: bool,
+    pub has_heirs: bool,
     /// Changes when the rows must be copied again.
     pub signature: u64,
 }
@@ -52,6 +53,8 @@ pub struct Table {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Leaf {
     pub relation: u32,
+    /// While detached, a partition may have held keys that others held too.
+    pub attachment: u64,
     /// The attribute number in this leaf of each of the table's columns, mirrored or not.
     pub attributes: Vec<i16>,
 }
@@ -85,6 +88,13 @@ impl Table {
 
     pub fn kind(&self) -> &'static str {
         if self.ends.is_some() { "edge" } else { "vertex" }
+    }
+
+    /// What a user should know of a table that can be mirrored.
+    pub fn note(&self) -> Option<&'static str> {
+        self.has_heirs.then_some(
+            "only its own rows are mirrored; mirror each table that inherits from it too",
+        )
     }
 
     /// The types that hold this table's rows.

@@ -10,7 +10,8 @@ pub struct Layout {
     properties: Vec<(String, &'static str)>,
     /// Has the unique index, unless it is empty.
     key: Vec<String>,
-    lookups: Vec<Vec<String>>,
+    /// With the kind of their index.
+    lookups: Vec<(Vec<String>, &'static str)>,
 }
 
 /// Runs in the order of its fields.
@@ -50,28 +51,38 @@ impl Layout {
             let (name, properties) = (table.label.clone(), vertex.properties.clone());
             let edge = Self { name, kind: Kind::Edge, properties, key: vec![], lookups: vec![] };
             vertex.name = table.orphan_label();
-            ends.iter().for_each(|end| vertex.look_up_by(table.names(&end.properties)));
+            ends.iter().for_each(|end| vertex.look_up_waiting(table.names(&end.properties)));
             return vec![edge, vertex];
         }
         for link in model.links.iter().filter(|link| link.child == index) {
             let types =
                 link.to.properties.iter().map(|&property| table.properties[property].data_type());
             vertex.properties.extend(link.markers.iter().cloned().zip(types));
-            vertex.look_up_by(link.markers.clone());
+            vertex.look_up_waiting(link.markers.clone());
         }
         let ends = model.tables.iter().flat_map(|other| other.ends.iter().flatten());
         for to in
             model.links.iter().map(|link| &link.to).chain(ends).filter(|to| to.parent == index)
         {
-            vertex.look_up_by(table.names(&to.referenced));
+            vertex.look_up_by(table.names(&to.referenced), "NOTUNIQUE");
         }
         vec![vertex]
     }
 
-    fn look_up_by(&mut self, properties: Vec<String>) {
+    /// Any number of rows may wait for one parent, and a tree takes quadratic time over that many equal keys.
+    /// Only a tree is sure to take 1.5 and 1.50 for equal.
+    fn look_up_waiting(&mut self, properties: Vec<String>) {
+        let has_decimal = self
+            .properties
+            .iter()
+            .any(|(name, data_type)| properties.contains(name) && *data_type == "DECIMAL");
+        self.look_up_by(properties, if has_decimal { "NOTUNIQUE" } else { "NOTUNIQUE_HASH" });
+    }
+
+    fn look_up_by(&mut self, properties: Vec<String>, kind: &'static str) {
         let is_key = self.key.iter().all(|property| properties.contains(property));
-        if !is_key && !self.lookups.contains(&properties) {
-            self.lookups.push(properties);
+        if !is_key && self.lookups.iter().all(|(other, _)| *other != properties) {
+            self.lookups.push((properties, kind));
         }
     }
 
@@ -134,7 +145,7 @@ impl Layout {
         );
         let wanted = [(&self.key, "UNIQUE")]
             .into_iter()
-            .chain(self.lookups.iter().map(|lookup| (lookup, "NOTUNIQUE")));
+            .chain(self.lookups.iter().map(|(lookup, kind)| (lookup, *kind)));
         for (properties, kind) in
             wanted.filter(|(properties, _)| !properties.is_empty() && !indexes.contains(properties))
         {

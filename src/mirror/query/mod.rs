@@ -26,6 +26,11 @@ pub fn run(query: &str, parameters: &str, changes: Option<Changes>) -> Vec<Box<R
             .hint("Pass '{\"name\": value}'.")
             .raise();
     }
+    if query.trim().is_empty() {
+        Error::new(Code::BAD_ARGUMENT, "bad_argument: the query is empty")
+            .hint("Pass a Cypher query.")
+            .raise();
+    }
     if guard::may_load(query) {
         Error::new(Code::DENIED, "denied: a graph query cannot read files or URLs")
             .hint("Load the data into Postgres, or pass it in params.")
