@@ -27,5 +27,7 @@ fn parse(query: spi::Query) -> Catalog {
         settings::set("jit", "off");
         query.value()
     });
-    serde_json::from_str(&json).expect("the catalog in the form that its query gives")
+    let catalog: Catalog =
+        serde_json::from_str(&json).expect("the catalog in the form that its query gives");
+    catalog.absorb_partitions()
 }

@@ -54,6 +54,9 @@ SELECT json_build_object(
     'types', (
         SELECT coalesce(json_object_agg(t.oid, json_build_object(
             'name', t.typname, 'builtin', t.typnamespace = 'pg_catalog'::regnamespace, 'modifier', t.typtypmod,
+            'extension', (
+                SELECT extname FROM pg_depend d JOIN pg_extension x ON x.oid = d.refobjid
+                WHERE d.classid = 'pg_type'::regclass AND d.objid = t.oid AND d.deptype = 'e'),
             'base', nullif(t.typbasetype, 0)::int8, 'element', t.element::int8, 'parts', t.parts::int8[],
             'relation', nullif(t.typrelid, 0)::int8,
             'fields', ARRAY(SELECT attnum FROM attributes WHERE attrelid = t.typrelid ORDER BY attnum)

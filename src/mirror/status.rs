@@ -74,9 +74,10 @@ pub fn summary() -> Value {
     let lag = now.map(|_| behind_since.map_or(0, |since| Timestamp::now().0 - since.0).max(0));
     let dropped =
         if control.released_at.or(details.released_at).is_some() { SLOT_DROPPED } else { "" };
-    let waiting = details
-        .is_awaiting_snapshot
-        .then(|| "A copy begins when the running write transactions end.".into());
+    let waiting = details.is_awaiting_snapshot.then(|| {
+        "A copy waits for older write transactions: see pg_stat_activity and pg_prepared_xacts."
+            .into()
+    });
     let slot = slot::state(database);
     json!({
         "state": state,

@@ -75,7 +75,7 @@ fn wait(post: &Post, position: Lsn, insist: bool, timeout: Duration) {
         wal::flush(position);
     }
     let ticket = post.ask(insist);
-    let mut next_look = INTERVAL;
+    let (mut next_look, mut waits) = (INTERVAL, 0);
     let failure = post.changed.wait_for(INTERVAL.min(timeout), || {
         let (is_refused, details) = (post.refused() >= ticket, post.details());
         if post.answered() >= ticket || !is_ours(post) {
@@ -92,7 +92,9 @@ fn wait(post: &Post, position: Lsn, insist: bool, timeout: Duration) {
             if details.pid == 0 && !control::has_mappings() && control::read().lineage.is_none() {
                 return Some(None);
             }
-            if details.is_awaiting_snapshot && is_blocked_by_me(details.pid) {
+            // A moment's wait may be for a slot that is all but made.
+            waits = if details.is_awaiting_snapshot { waits + 1 } else { 0 };
+            if waits > 10 && has_written() {
                 let error = Error::new(
                     Code::MIRROR_TIMEOUT,
                     "mirror_timeout: a copy is waiting for this transaction to end",
@@ -111,8 +113,8 @@ fn wait(post: &Post, position: Lsn, insist: bool, timeout: Duration) {
     failure.into_iter().for_each(|error| error.raise());
 }
 
-fn is_blocked_by_me(pid: i32) -> bool {
-    spi::catalog("SELECT pg_backend_pid() = ANY (pg_blocking_pids($1))").bind(pid).value()
+fn has_written() -> bool {
+    spi::catalog("SELECT pg_current_xact_id_if_assigned() IS NOT NULL").value()
 }
 
 fn timed_out(post: &Post) -> Error {
@@ -120,7 +122,7 @@ fn timed_out(post: &Post) -> Error {
         Error::new(Code::MIRROR_TIMEOUT, "mirror_timeout: the graph has not caught up in time");
     match post.details() {
         board::Details { fault: Some(fault), .. } => error.detail(status::detail(&fault)).hint(fault.reason.hint()),
-        details if details.is_awaiting_snapshot => error.hint("A copy begins when the running write transactions end."),
+        details if details.is_awaiting_snapshot => error.hint("A copy waits for older write transactions: see pg_stat_activity and pg_prepared_xacts."),
         _ => error.hint("See ramal.mirror_status and ramal.mirror_tables, and call ramal_wait() with a longer timeout."),
     }
 }

@@ -31,11 +31,12 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
 const STRIKES: u32 = 4;
 
 /// Whatever the database or the role has set.
-const PINNED_SETTINGS: [(&str, &str); 7] = [
+const PINNED_SETTINGS: [(&str, &str); 8] = [
     ("ramal.branch", "main"),
     ("default_transaction_isolation", "read committed"),
     ("default_transaction_read_only", "off"),
     ("synchronous_commit", "local"),
+    ("exit_on_error", "off"),
     ("lock_timeout", "0"),
     ("transaction_timeout", "0"),
     ("max_parallel_workers_per_gather", "0"),

@@ -199,6 +199,15 @@ pub fn is_running(xid: u32) -> bool {
     unsafe { pg_sys::TransactionIdIsInProgress(xid.into()) }
 }
 
+/// Returns a test of whether the write transactions that are running now, anywhere in the cluster, have ended.
+pub fn watch_running_transactions() -> impl Fn() -> bool {
+    // SAFETY: both read the process array.
+    let next = unsafe { pg_sys::ReadNextFullTransactionId() }.value as u32;
+    move || {
+        u32::from(unsafe { pg_sys::GetOldestActiveTransactionId() }).wrapping_sub(next) as i32 >= 0
+    }
+}
+
 /// Every database, and whether a worker may connect to it. Call in a transaction.
 pub fn databases() -> Vec<(Oid, bool)> {
     let mut found = Vec::new();

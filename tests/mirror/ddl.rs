@@ -230,6 +230,43 @@ fn a_migration_never_empties_a_type_and_shows_its_progress() {
 }
 
 #[test]
+fn other_tables_go_on_while_a_copy_waits_for_an_old_transaction() {
+    let cluster = Cluster::new(&[]);
+    let (mut m, mut old) = (Mirror::on(&cluster, SHOP).mapped(), cluster.session());
+    old.run("BEGIN; SELECT pg_current_xact_id()");
+    m.pg.run("ALTER TABLE purchase ADD n int DEFAULT 1; INSERT INTO purchase VALUES (3, 1)");
+    for (id, ddl) in [
+        (3, ""),
+        (4, "ALTER TABLE purchase ALTER total TYPE int USING 5"),
+        (5, "ALTER TABLE purchase DROP n"),
+    ] {
+        m.pg.run(&format!(
+            "{ddl}; INSERT INTO customer VALUES ({id}); UPDATE purchase SET customer_id = {id}"
+        ));
+        eventually("the other table", || m.graph.count("(:customer)") == id);
+    }
+    assert_eq!(m.status("state, hint LIKE '%older write transactions%'"), "copying|t");
+    assert_eq!(m.graph.checkpoint()["complete"], false);
+    old.run("COMMIT");
+    m.check();
+}
+
+#[test]
+fn a_skipped_column_stays_out_when_its_table_becomes_a_partition() {
+    let mut m = Mirror::of(
+        "CREATE TABLE p (id int PRIMARY KEY, ssn text) PARTITION BY RANGE (id);
+         CREATE TABLE old (id int PRIMARY KEY, ssn text); INSERT INTO old VALUES (1, 's');
+         SELECT ramal_mirror('old', skip => '{ssn}')",
+    );
+    m.pg.run("ALTER TABLE p ATTACH PARTITION old DEFAULT");
+    m.wait();
+    assert_eq!(
+        m.graph.value("MATCH (n) WHERE n.id = 1 RETURN [labels(n), properties(n)]"),
+        json!([["p"], {"id": 1}])
+    );
+}
+
+#[test]
 fn a_copy_gets_out_of_the_way_of_ddl() {
     let (mut m, proxy) = Mirror::behind_proxy("CREATE TABLE small (id int PRIMARY KEY)");
     proxy.always_on("INSERT INTO `big`", crate::support::ProxyFault::Hang);

@@ -98,6 +98,7 @@ fn a_join_table_is_a_vertex_when_told_or_referenced_or_without_its_ends() {
     assert_eq!(patterns(&m), json!(["takes COURSE course", "takes STUDENT student"]));
     m.apply("DROP TABLE remark; SELECT ramal_mirror('takes', label => 'Enrolled')");
     assert_eq!(patterns(&m), json!(["student Enrolled course"]));
+    m.pg.fails("22023", "SELECT ramal_mirror('takes', as_edge => true), ramal_unmirror('course')");
     m.apply("SELECT ramal_mirror('takes', as_edge => false)");
     assert_eq!(patterns(&m), json!(["Enrolled COURSE course", "Enrolled STUDENT student"]));
 }

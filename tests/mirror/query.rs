@@ -61,6 +61,8 @@ fn a_query_cannot_write_or_read_files_or_urls() {
             "CALL merge.node(['note'], {id: 5}, {}, {})",
             "CREATE INDEX FOR (n:note) ON (n.body)",
             "COMMIT",
+            "PROFILE CREATE (:note {id: 5})",
+            "CALL { CREATE (:note {id: 5}) } IN TRANSACTIONS",
             &format!("LOAD CSV FROM '{file}' AS line RETURN line"),
             &format!("load /* */ csv FROM '{url}' AS line RETURN line"),
             &format!(
@@ -139,6 +141,15 @@ fn in_a_branch_a_query_sees_the_graph_as_it_will_be_after_the_merge() {
     assert_eq!(m.differences(), [""; 0]);
     m.apply("SELECT ramal_merge('plan')");
     assert_eq!(m.pg.rows(EVERYTHING), preview);
+}
+
+#[test]
+fn in_a_branch_a_key_that_is_spelled_anew_is_one_vertex() {
+    let mut m = Mirror::of(
+        "CREATE EXTENSION citext; CREATE TABLE t (id citext PRIMARY KEY); INSERT INTO t VALUES ('abc')",
+    );
+    m.pg.run("SELECT ramal_begin(); UPDATE t SET id = 'ABC'");
+    assert_eq!(ask(&mut m, "MATCH (n:t) RETURN n.id AS id"), json!([{"id": "ABC"}]));
 }
 
 #[test]

@@ -281,6 +281,20 @@ fn text_arrives_as_unicode_from_any_server_encoding() {
 }
 
 #[test]
+fn a_type_that_only_has_the_name_of_another_is_its_text() {
+    let mut m = Mirror::of(
+        "CREATE TYPE vector AS (x float8, y text); CREATE TABLE t (id int PRIMARY KEY, v vector, owner text);
+         INSERT INTO t VALUES (1, (1.5, ']'), 'ann')",
+    );
+    m.pg.run("INSERT INTO t SELECT 2, v, owner FROM t");
+    m.wait();
+    assert_eq!(
+        m.graph.column("MATCH (n:t) RETURN [n.v, n.owner]"),
+        json!([["(1.5,])", "ann"], ["(1.5,])", "ann"]])
+    );
+}
+
+#[test]
 fn a_vector_is_an_array_of_floats() {
     let mut m = Mirror::unmapped("");
     if m.pg.try_run("CREATE EXTENSION vector").is_err() {

@@ -14,7 +14,7 @@ use super::board::{Phase, Post};
 use super::decode::{Position, Reader, Snapshot, slot};
 use super::fault::{Fault, Op, Reason, Result};
 use super::ledger::{Gap, Ledger};
-use super::model::{Link, Model};
+use super::model::{Catalog, Link, Model};
 use super::plan::{Batch, Change, Clause, Layout, Planner, Rows, Scope};
 use super::progress::{Progress, Stage};
 use super::sink::{Contents, Sink};
@@ -27,6 +27,8 @@ use std::time::{Duration, Instant};
 
 /// The least time between records of which tables are done.
 const LEDGER_INTERVAL: Duration = Duration::from_secs(2);
+/// How long the stream stands still for running transactions before it goes on without the tables to be copied.
+const BRIDGE_AFTER: Duration = Duration::from_millis(500);
 
 pub struct Copy<'a> {
     pub sink: &'a mut Sink,
@@ -44,7 +46,12 @@ impl Copy<'_> {
         if afresh {
             slot::drop_if_exists(worker::database());
         }
-        self.post.update(|details| details.is_awaiting_snapshot = true);
+        let post = self.post;
+        post.update(|details| details.is_awaiting_snapshot = true);
+        let _waiting = scopeguard::guard((), |()| {
+            _ = post.update(|details| details.is_awaiting_snapshot = false)
+        });
+        self.outwait_transactions()?;
         slot::with_exact_snapshot(afresh, |snapshot, position| {
             self.post.update(|details| details.is_awaiting_snapshot = false);
             let catalog = worker::without_keeping_locks(|| {
@@ -53,13 +60,63 @@ impl Copy<'_> {
                     .map(|_| catalog::as_of_snapshot())
             });
             let catalog = catalog.ok_or(Reason::Interrupted)?;
-            let model = Model::derive(&catalog);
-            *self.model = Some(model.clone());
-            if !model.flawed.is_empty() {
-                return Err(Reason::Interrupted.into());
-            }
+            let model = self.adopt(&catalog)?;
             self.close_gap(&model, snapshot, catalog.files(), position)
         })
+    }
+
+    /// A new slot would wait for them too, but deaf to all else.
+    fn outwait_transactions(&mut self) -> Result<()> {
+        let (have_ended, start) = (worker::watch_running_transactions(), Instant::now());
+        while !have_ended() {
+            self.sink.attend()?;
+            if self.ledger.afresh || start.elapsed() < BRIDGE_AFTER {
+                self.sink.sleep(
+                    start.elapsed().clamp(Duration::from_millis(1), Duration::from_millis(50)),
+                );
+                continue;
+            }
+            let catalog = catalog::if_installed().ok_or(Reason::Interrupted)?;
+            let model = self.adopt(&catalog)?;
+            let (gap, _) = self.announce(&model, None)?;
+            let stream = Stream::new(
+                worker::transaction(Reader::open),
+                &model,
+                self.sink,
+                self.ledger,
+                self.post,
+            );
+            stream.suspect_until(self.suspect_until).bridge(&gap, catalog.horizon, &have_ended)?;
+        }
+        Ok(())
+    }
+
+    /// The worker deals with a model that is empty or has flaws.
+    fn adopt(&mut self, catalog: &Catalog) -> Result<Model> {
+        let model = self.model.insert(Model::derive(catalog));
+        if model.tables.is_empty() || !model.flawed.is_empty() {
+            Err(Reason::Interrupted.into())
+        } else {
+            Ok(model.clone())
+        }
+    }
+
+    /// Records in the graph what is about to go stale. A new slot begins at `new_slot`.
+    fn announce(&mut self, model: &Model, new_slot: Option<Lsn>) -> Result<(Gap, Schema)> {
+        let schema = self.sink.call(|client| Ok(client.schema()?))?;
+        self.ledger.check_labels(model, &schema)?;
+        let gap = self.ledger.gap(model, &schema);
+        self.progress.begin(model, &gap.current.tables);
+        self.ledger.mark_stale(model, &gap.current);
+        self.ledger.mark_retired_stale(&gap);
+        (self.ledger.afresh, self.sink.complete) = (false, false);
+        self.sink.stage_ledger(self.ledger);
+        let start =
+            new_slot.map_or(self.sink.position(), |end| Position { end, ..Position::default() });
+        self.sink.commit(&[], start, Contents::default())?;
+        self.sink.finish()?;
+        self.post.set_phase(Phase::Copying);
+        Ok((gap, schema))
     }
 
     fn close_gap(
@@ -69,23 +126,8 @@ impl Copy<'_> {
         files: rows::Files,
         position: Lsn,
     ) -> Result<()> {
-        let schema = self.sink.call(|client| Ok(client.schema()?))?;
-        self.ledger.check_labels(model, &schema)?;
-        let mut gap = self.ledger.gap(model, &schema);
-        self.progress.begin(model, &gap.current.tables);
-        self.ledger.mark_stale(model, &gap.current);
-        self.ledger.mark_retired_stale(&gap);
-        let afresh = std::mem::take(&mut self.ledger.afresh);
-        self.sink.complete = false;
-        self.sink.stage_ledger(self.ledger);
-        let start = if afresh {
-            Position { end: position, ..Position::default() }
-        } else {
-            self.sink.position()
-        };
-        self.sink.commit(&[], start, Contents::default())?;
-        self.sink.finish()?;
-        self.post.set_phase(Phase::Copying);
+        let afresh = self.ledger.afresh;
+        let (mut gap, schema) = self.announce(model, afresh.then_some(position))?;
         if !afresh {
             let stream = Stream::new(Reader::open(), model, self.sink, self.ledger, self.post);
             gap.current = stream.suspect_until(self.suspect_until).drain(&gap, position)?;

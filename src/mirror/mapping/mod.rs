@@ -151,6 +151,19 @@ fn flaw_of(model: &Model, relation: Oid) -> Option<Flaw> {
     })
 }
 
+/// Refuses a change that has left a table unusable which was not so `before`.
+fn refuse_side_effects(before: &Model, after: &Model) {
+    let is_new =
+        |(relation, _): &&(u32, Flaw)| before.flawed.iter().all(|(known, _)| known != relation);
+    if let Some((relation, flaw)) = after.flawed.iter().find(is_new) {
+        let message = format!("{} could then not be mirrored: {flaw}", name((*relation).into()));
+        bad_argument(
+            message,
+            "Change that table's mapping first, or call ramal_unmirror() for it.",
+        );
+    }
+}
+
 pub fn mirror(relation: Oid, options: Options) {
     if let Some((code, why, hint)) = obstacle(relation) {
         refuse(relation, code, &why, &hint);
@@ -183,6 +196,7 @@ pub fn mirror(relation: Oid, options: Options) {
     }
     check_prerequisites();
     begin_change(false);
+    let before = Model::derive(&catalog::latest());
     spi::catalog("INSERT INTO ramal.mirror_mappings (relation) VALUES ($1) ON CONFLICT DO NOTHING")
         .bind(relation)
         .run();
@@ -214,6 +228,7 @@ pub fn mirror(relation: Oid, options: Options) {
         };
         refuse(relation, code, &flaw.to_string(), flaw.hint());
     }
+    refuse_side_effects(&before, &model);
 }
 
 pub fn mirror_schema(schema: Oid) -> Vec<Outcome> {
@@ -318,7 +333,9 @@ pub fn mirror_edge(relation: Oid, foreign_key: &str, label: Option<&str>) {
 
 pub fn unmirror(relation: Oid) {
     require_owned(relation);
+    let before = Model::derive(&catalog::latest());
     forget(vec![relation]);
+    refuse_side_effects(&before, &Model::derive(&catalog::latest()));
 }
 
 fn delete(relations: Vec<Oid>) {

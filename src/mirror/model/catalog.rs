@@ -96,6 +96,7 @@ pub struct ForeignKey {
 pub struct SqlType {
     pub name: String,
     pub builtin: bool,
+    pub extension: Option<String>,
     /// Of a domain.
     pub base: Option<u32>,
     pub modifier: i32,
@@ -108,7 +109,41 @@ pub struct SqlType {
     pub fields: Vec<i16>,
 }
 
+impl SqlType {
+    /// Its name if it is one that ramal knows: any user can make a type of the same name.
+    pub fn known_name(&self) -> &str {
+        let is_known =
+            self.builtin || matches!(self.extension.as_deref(), Some("vector" | "citext"));
+        if is_known { &self.name } else { "" }
+    }
+}
+
 impl Catalog {
+    /// A mapped table that has become a partition of another is mirrored as part of that one, which then leaves
+    /// out whatever it left out.
+    pub fn absorb_partitions(mut self) -> Self {
+        let roots: BTreeMap<u32, u32> = (self.tables.iter())
+            .flat_map(|table| table.members.iter().map(|member| (member.relation, table.relation)))
+            .filter(|(member, root)| member != root)
+            .collect();
+        let absorbed: Vec<Source> =
+            self.tables.extract_if(.., |table| roots.contains_key(&table.relation)).collect();
+        for Source { relation, mapping, .. } in absorbed {
+            let holds_it = |table: &&mut Source| {
+                table.members.iter().any(|member| member.relation == relation)
+            };
+            for root in self.tables.iter_mut().filter(holds_it) {
+                let names = root.columns.iter().map(|column| &column.name);
+                let hidden = |name: &&String| {
+                    mapping.skip.contains(name)
+                        || mapping.columns.as_ref().is_some_and(|allowed| !allowed.contains(name))
+                };
+                root.mapping.skip.extend(names.filter(hidden).cloned());
+            }
+        }
+        self
+    }
+
     /// The type under any domains.
     pub fn base_of(&self, sql_type: u32) -> u32 {
         self.types[&sql_type].base.map_or(sql_type, |base| self.base_of(base))

@@ -52,8 +52,7 @@ pub struct Property {
 impl Scalar {
     fn of(catalog: &Catalog, sql_type: u32) -> Self {
         let base = &catalog.types[&catalog.base_of(sql_type)];
-        match base.name.as_str() {
-            _ if !base.builtin => Self::Other,
+        match base.known_name() {
             "bool" => Self::Boolean,
             "int2" => Self::Int2,
             "int4" => Self::Int4,
@@ -105,7 +104,7 @@ fn plain(catalog: &Catalog, table: &Source, column: usize) -> Property {
     let (scalar, form) = match scalar {
         _ if base.element.is_some() && in_key => (Scalar::Other, Form::Text),
         _ if base.element.is_some() => (scalar, Form::List),
-        Scalar::Other if ["vector", "halfvec"].contains(&base.name.as_str()) && !in_key => {
+        Scalar::Other if ["vector", "halfvec"].contains(&base.known_name()) && !in_key => {
             (scalar, Form::Vector)
         }
         Scalar::Bytea if in_key => (scalar, Form::Text),
@@ -122,7 +121,7 @@ pub fn comparable(catalog: &Catalog, child: (&Source, &str), parent: (&Source, &
         let column = &table.columns[position];
         let base = &catalog.types[&catalog.base_of(column.sql_type)];
         let width = column.modifier.max(catalog.types[&column.sql_type].modifier);
-        (plain(catalog, table, position), base.name.as_str(), width, column.is_loose)
+        (plain(catalog, table, position), base.known_name(), width, column.is_loose)
     };
     let (from, from_type, from_width, _) = describe(child);
     let (to, to_type, to_width, loose) = describe(parent);

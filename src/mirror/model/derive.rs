@@ -26,18 +26,7 @@ struct Draft<'a> {
 
 impl Model {
     pub fn derive(catalog: &Catalog) -> Self {
-        // A mapped table that has become a partition of another is mirrored as part of that one.
-        let partitions: HashSet<u32> = (catalog.tables.iter())
-            .flat_map(|table| {
-                table
-                    .members
-                    .iter()
-                    .map(|member| member.relation)
-                    .filter(|&id| id != table.relation)
-            })
-            .collect();
-        let mut sources: Vec<&Source> =
-            catalog.tables.iter().filter(|t| !partitions.contains(&t.relation)).collect();
+        let mut sources: Vec<&Source> = catalog.tables.iter().collect();
         let mut flawed: Vec<(u32, Flaw)> =
             sources.iter().filter_map(|t| Some((t.relation, Flaw::of(t)?))).collect();
         let drafts = loop {

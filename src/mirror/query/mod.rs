@@ -76,7 +76,19 @@ fn draft(line: &Line, changes: Changes) -> Result<()> {
         let table = &model.tables[index];
         outcome = decode::with_tuples(&change, |before, after| {
             let (op, change) = match (before, after) {
-                (_, Some(after)) => (Op::Update, encoder.row(after).cloned().map(Change::Insert)),
+                // Keys that Postgres takes for equal, such as two spellings of a citext, are two keys in the graph.
+                (Some(before), Some(after)) => {
+                    let old = encoder.identity(before).cloned();
+                    (
+                        Op::Update,
+                        old.and_then(|old| {
+                            Ok(Change::Update { old: Some(old), new: encoder.row(after)?.clone() })
+                        }),
+                    )
+                }
+                (None, Some(after)) => {
+                    (Op::Insert, encoder.row(after).cloned().map(Change::Insert))
+                }
                 (Some(before), None) => {
                     (Op::Delete, encoder.identity(before).cloned().map(Change::Delete))
                 }

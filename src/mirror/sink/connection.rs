@@ -80,6 +80,7 @@ impl Connection {
     }
 
     pub fn roll_back(&mut self) {
+        self.has_failed = false;
         self.session.take().into_iter().for_each(|session| self.client.roll_back(session));
     }
 

@@ -37,6 +37,8 @@ pub struct Stream<'a> {
     suspect_until: Lsn,
     /// While following: the model has the DDL of every transaction before this one.
     horizon: Option<u32>,
+    /// A copy is to come, and can take on any table that a transaction spoils.
+    is_copy_due: bool,
     last_flush: Instant,
 }
 
@@ -64,6 +66,7 @@ impl<'a> Stream<'a> {
             post,
             suspect_until: Lsn(0),
             horizon: None,
+            is_copy_due: false,
             last_flush: Instant::now(),
         }
     }
@@ -76,13 +79,41 @@ impl<'a> Stream<'a> {
 
     /// Applies all up to `position` to what is current, and returns what still is.
     pub fn drain(mut self, gap: &Gap, position: Lsn) -> Result<Scope> {
-        self.intake.planner.narrow(gap.current.clone());
-        self.intake.ignored = gap.new_leaves.clone();
+        self.leave_to_copy(gap);
         self.read_through(position)?;
         self.intake.send(0)?;
         self.intake.sink.finish()?;
         self.reader.confirm(self.intake.sink.durable());
         Ok(self.intake.planner.scope.clone())
+    }
+
+    /// Follows with what is current while a copy cannot begin, until `can_begin` or the model changes.
+    pub fn bridge(mut self, gap: &Gap, horizon: u32, can_begin: impl Fn() -> bool) -> Result<()> {
+        self.leave_to_copy(gap);
+        self.horizon = Some(horizon);
+        while !can_begin() {
+            self.intake.sink.attend()?;
+            if self.read_through(wal::flushed())?.is_some() {
+                return Ok(());
+            }
+            self.send_if_due()?;
+            self.intake.sink.sleep(FLUSH_INTERVAL);
+        }
+        self.intake.send(0)?;
+        self.intake.sink.finish()
+    }
+
+    fn leave_to_copy(&mut self, gap: &Gap) {
+        self.intake.planner.narrow(gap.current.clone());
+        (self.intake.ignored, self.is_copy_due) = (gap.new_leaves.clone(), true);
+    }
+
+    fn send_if_due(&mut self) -> Result<()> {
+        if self.intake.sink.is_idle()? && (self.intake.has_unsent() || self.is_checkpoint_due()) {
+            self.intake.send(0)?;
+        }
+        self.reader.confirm(self.intake.sink.durable());
+        Ok(())
     }
 
     /// `horizon` is that of the model's catalog.
@@ -155,12 +186,7 @@ impl<'a> Stream<'a> {
             }
             if count % RECORDS_BETWEEN_CHORES == 0 {
                 self.intake.sink.attend()?;
-                if self.intake.sink.is_idle()?
-                    && (self.intake.has_unsent() || self.is_checkpoint_due())
-                {
-                    self.intake.send(0)?;
-                }
-                self.reader.confirm(self.intake.sink.durable());
+                self.send_if_due()?;
             }
         }
         Ok(None)
@@ -191,7 +217,7 @@ impl<'a> Stream<'a> {
         }
         let stop = match self.has_model_changed(objection.is_some())? {
             true => Some(Stop::ModelChanged),
-            false => (self.horizon.is_some() && !spoils.is_empty()).then_some(Stop::NeedsCopy),
+            false => (!self.is_copy_due && !spoils.is_empty()).then_some(Stop::NeedsCopy),
         };
         if stop.is_some() || objection.is_some() {
             self.intake.reject()?;
