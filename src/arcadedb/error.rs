@@ -28,10 +28,10 @@ pub enum Error {
 pub struct Refusal {
     pub status: u16,
     /// The exception's class without its package. Empty if something other than ArcadeDB answered.
-    pub exception: ArrayString<48>,
-    pub request: ArrayString<40>,
+    pub exception: ArrayString<40>,
+    pub request: ArrayString<36>,
     /// The line and column of a syntax error.
-    pub position: Option<(u32, u32)>,
+    pub position: Option<(u16, u16)>,
 }
 
 impl Refusal {
@@ -54,7 +54,7 @@ impl Refusal {
     }
 }
 
-fn syntax_position(detail: &str) -> Option<(u32, u32)> {
+fn syntax_position(detail: &str) -> Option<(u16, u16)> {
     let (line, column) = detail
         .split_once(" at line ")
         .filter(|(start, _)| start.len() < 80)?
@@ -62,7 +62,7 @@ fn syntax_position(detail: &str) -> Option<(u32, u32)> {
         .split(' ')
         .next()?
         .split_once(':')?;
-    Some((line.parse().ok()?, column.parse::<u32>().ok()?.saturating_add(1)))
+    Some((line.parse().ok()?, column.parse::<u16>().ok()?.saturating_add(1)))
 }
 
 impl std::fmt::Display for Refusal {
