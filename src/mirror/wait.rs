@@ -110,7 +110,9 @@ fn wait(post: &Post, position: Lsn, insist: bool, timeout: Duration) {
         };
         (start.elapsed() >= timeout).then(|| Some(timed_out(post)))
     });
-    failure.into_iter().for_each(|error| error.raise());
+    if let Some(error) = failure {
+        error.raise();
+    }
 }
 
 fn has_written() -> bool {

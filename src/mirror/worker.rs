@@ -142,7 +142,10 @@ impl Worker {
                 }
                 Some((control, true)) => self.mirror(&control),
                 Some((control, false)) => self.withdraw(control),
-                None => Ok(slot::drop_if_exists(database)),
+                None => {
+                    slot::drop_if_exists(database);
+                    Ok(())
+                }
             };
             match outcome {
                 Ok(()) if board::vacate(database, |details| details.summons == summons) => {

@@ -216,6 +216,27 @@ fn a_clone_never_touches_the_graph_unless_it_takes_over() {
 }
 
 #[test]
+fn of_two_servers_with_the_same_slot_one_keeps_the_graph_and_the_other_halts() {
+    let (first, _proxy, original) = private(&[]);
+    let snapshot = original.base_backup(&[]);
+    original.stop();
+    crate::support::copy_directory(&original.data_directory(), &snapshot.data_directory());
+    snapshot.configure(&[&format!("port = {}", snapshot.port)]);
+    let mut rivals = [&original, &snapshot].map(|cluster| {
+        cluster.start();
+        first.reconnected(cluster)
+    });
+    for id in 2..40 {
+        rivals[id % 2].pg.run(&format!("INSERT INTO note VALUES ({id})"));
+    }
+    let outcomes = rivals.each_mut().map(|m| m.pg.try_run("SELECT ramal_wait()").is_ok());
+    assert_ne!(outcomes[0], outcomes[1]);
+    rivals[usize::from(outcomes[1])].check();
+    let loser = rivals[usize::from(outcomes[0])].status("state, reason");
+    assert!(loser.starts_with("halted|checkpoint_"), "{loser}");
+}
+
+#[test]
 fn another_database_cannot_share_the_graph() {
     let (mut owner, mut other) = (Mirror::of(NOTES), Mirror::unmapped(NOTES));
     other.set("ramal.arcadedb_database", &owner.db.name);

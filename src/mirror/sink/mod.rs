@@ -100,7 +100,10 @@ impl Sink {
 
     pub fn roll_back(&mut self) -> Result<()> {
         self.finish()?;
-        self.courier.call(|connection| Ok(connection.roll_back()))
+        self.courier.call(|connection| {
+            connection.roll_back();
+            Ok(())
+        })
     }
 
     /// Sends these clauses, with all that was drafted or staged, and moves the checkpoint to `position`.
