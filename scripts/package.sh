@@ -28,15 +28,15 @@ make_tarball() {
 make_deb() {
     local name=postgresql-$PG_MAJOR-ramal tree=$stage/deb architecture depends
     architecture=$(dpkg --print-architecture)
-    # dpkg-shlibdeps insists on a source package around it, and warns of each symbol of Postgres.
-    install -D /dev/null "$stage/debian/control"
-    depends=$(cd "$stage" && dpkg-shlibdeps --warnings=0 -O "$LIBRARY")
-    depends=${depends#shlibs:Depends=}
-    [[ $PG_CONFIG != /usr/lib/postgresql/* ]] || depends+=", postgresql-$PG_MAJOR"
     install_extension "$tree"
     copy_manual "$tree/usr/share/doc/$name"
     cp LICENSE "$tree/usr/share/doc/$name/copyright"
     mkdir "$tree/DEBIAN"
+    # dpkg-shlibdeps insists on a source package around it, and warns of each symbol of Postgres.
+    install -D /dev/null "$stage/debian/control"
+    depends=$(cd "$stage" && dpkg-shlibdeps --warnings=0 -O "$tree$("$PG_CONFIG" --pkglibdir)/ramal.so")
+    depends=${depends#shlibs:Depends=}
+    [[ $PG_CONFIG != /usr/lib/postgresql/* ]] || depends+=", postgresql-$PG_MAJOR"
     cat >"$tree/DEBIAN/control" <<-END
 		Package: $name
 		Version: $version
