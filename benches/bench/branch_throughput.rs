@@ -20,7 +20,7 @@ const ROUNDS: usize = 15;
 const ONE_WRITE: &str = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = :aid;";
 
 fn selects() -> Load {
-    Load::builtin("select-only", 3000)
+    Load::builtin("select-only", 8000)
 }
 
 fn transfers() -> Load {
@@ -126,9 +126,10 @@ fn partitions(report: &mut Report) {
     });
     let mut branch = db.session();
     branch.run("SELECT ramal_begin('b')");
+    // Each run has new sessions, and must be long beside the filling of their caches.
     for (name, rows, transactions) in [
-        ("Insert of one row into 200 partitions", 1, 3000),
-        ("Insert of 1,000 rows into 200 partitions", 1000, 15),
+        ("Insert of one row into 200 partitions", 1, 8000),
+        ("Insert of 1,000 rows into 200 partitions", 1000, 40),
     ] {
         let load = Load::script(
             &format!("INSERT INTO events (note) SELECT 'note' FROM generate_series(1, {rows})"),

@@ -101,31 +101,18 @@ pub fn concerns(relation: Option<Oid>, pick: fn(&Schema) -> Oid) -> bool {
 /// To be called after the caches have heard of the change.
 pub fn forget(relation: Option<Oid>) {
     let is_own = |schema: Schema| {
-        let Schema {
-            branch,
-            branch_table,
-            statement,
-            commit,
-            settings,
-            storage,
-            twin_index,
-            confined_role,
-            passthrough,
-            ..
-        } = schema;
-        [
-            branch,
-            branch_table,
-            statement,
-            commit,
-            settings,
-            storage,
-            twin_index,
-            confined_role,
-            passthrough,
-        ]
-        .iter()
-        .any(|table| relation.is_none_or(|relation| relation == table.oid))
+        let tables = [
+            schema.branch,
+            schema.branch_table,
+            schema.statement,
+            schema.commit,
+            schema.settings,
+            schema.storage,
+            schema.twin_index,
+            schema.confined_role,
+            schema.passthrough,
+        ];
+        tables.iter().any(|table| relation.is_none_or(|relation| relation == table.oid))
     };
     if SCHEMA.get().is_some_and(is_own) {
         SCHEMA.set(None);

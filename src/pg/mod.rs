@@ -29,6 +29,7 @@ pub mod spi;
 pub mod text;
 pub mod tuple;
 pub mod utility;
+pub mod utility_hook;
 pub mod value;
 pub mod wal;
 pub mod worker;

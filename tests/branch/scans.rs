@@ -257,3 +257,27 @@ fn a_recheck_after_a_concurrent_update_can_scan_a_bitmap() {
     first.run("COMMIT");
     assert_eq!(waiting.succeeds().1.lines(), first.rows("SELECT count(*) FROM copy WHERE n = 7"));
 }
+
+/// From some thousands of rows on, a branch's storage is read from end to end, other branches' rows among them.
+#[test]
+fn large_branches_stay_apart_and_scroll_in_one_order() {
+    for key in ["g - 10000", "g::int8 * 1000003", "md5(g::text)", "g / 10.0"] {
+        let db = Database::with(&format!(
+            "CREATE TABLE t AS SELECT {key} AS id, g, 0 AS n FROM generate_series(1, 20000) g;
+             ALTER TABLE t ADD PRIMARY KEY (id)"
+        ));
+        let (mut even, mut third) = (db.session(), db.session());
+        even.run("SELECT ramal_begin('even'); UPDATE t SET n = 1 WHERE g % 2 = 0");
+        third.run("SELECT ramal_begin('third'); UPDATE t SET n = 2 WHERE g % 3 = 0");
+        even.run("DELETE FROM t WHERE g % 10 = 0");
+        let totals = "SELECT count(*), count(DISTINCT id), sum(n) FROM t";
+        assert_eq!(even.value(totals), "18000|18000|8000", "{key}");
+        assert_eq!(third.value(totals), "20000|20000|13332", "{key}");
+
+        even.run("BEGIN; DECLARE c SCROLL CURSOR FOR SELECT g FROM t");
+        let forward = even.rows("FETCH ALL FROM c");
+        assert_eq!(forward.len(), 18000);
+        assert!(even.rows("FETCH BACKWARD ALL FROM c").iter().eq(forward.iter().rev()), "{key}");
+        assert!(even.rows("FETCH ALL FROM c") == forward, "{key}");
+    }
+}

@@ -11,11 +11,12 @@ use crate::pg::memory::{self, Scratch};
 use crate::pg::tuple::{Slot, View};
 use crate::pg::value::ToSql;
 use pgrx::pg_sys::{self, SnapshotType};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::hash::{BuildHasher, Hasher, RandomState};
 
 const PROBES_BEFORE_LOADING: u32 = 4;
-const MAX_KEYS: usize = 4 << 20;
+/// Of 16 bytes each. Past that, the probes go on.
+const MAX_ENTRIES: usize = 3 << 20;
 
 /// Lives in a memory context, and owns no Rust memory but through it.
 pub struct Hider {
@@ -33,8 +34,10 @@ struct Keys {
     view: View,
     columns: Vec<Column>,
     form: Form,
-    narrow: FxHashSet<u64>,
+    /// A bit for each code, in words of 64: serial keys then stay in the processor's cache.
+    narrow: FxHashMap<u64, u64>,
     wide: FxHashSet<u128>,
+    count: usize,
     complete: bool,
     enough_for_whole: usize,
 }
@@ -81,7 +84,7 @@ impl Hider {
     /// How many shadows it has come to know of.
     pub fn known(&self) -> usize {
         // SAFETY: the keys live as long as this scan's memory context.
-        unsafe { self.keys.as_ref() }.map_or(0, Keys::len)
+        unsafe { self.keys.as_ref() }.map_or(0, |keys| keys.count)
     }
 
     fn probe(&mut self, storage: &Storage, row: Slot, view: View) -> bool {
@@ -144,15 +147,15 @@ impl Hider {
             };
             keys.add(shadow, &storage.layout.stored_key);
         }
-        let is_too_large = keys.narrow.len() + 2 * keys.wide.len() > MAX_KEYS;
+        let is_too_large = keys.narrow.len() + keys.wide.len() > MAX_ENTRIES;
         if is_too_large && !keys.complete {
             keys.clear();
         }
         if is_too_large || keys.complete {
             self.loader = None;
-        } else if matches!(loader, Contents::ByIndex(_)) && keys.len() >= keys.enough_for_whole {
+        } else if matches!(loader, Contents::ByIndex(_)) && keys.count >= keys.enough_for_whole {
             self.loader =
-                Some(Contents::new(storage, Store::Shadows, view, self.table.content, true));
+                Some(Contents::new(storage, Store::Shadows, keys.view, self.table.content, true));
         }
     }
 }
@@ -178,42 +181,40 @@ impl Keys {
             view,
             columns,
             form,
-            narrow: FxHashSet::default(),
+            narrow: FxHashMap::default(),
             wide: FxHashSet::default(),
+            count: 0,
             complete: false,
             enough_for_whole: Contents::enough_for_whole(storage, Store::Shadows)
                 .unwrap_or(usize::MAX),
         }
     }
 
-    fn len(&self) -> usize {
-        self.narrow.len() + self.wide.len()
-    }
-
     fn clear(&mut self) {
-        (self.narrow, self.wide, self.complete) = Default::default();
+        (self.narrow, self.wide, self.count, self.complete) = Default::default();
     }
 
     #[inline]
     fn contains(&self, row: Slot, positions: &[usize]) -> bool {
-        if self.narrow.is_empty() && self.wide.is_empty() {
+        if self.count == 0 {
             return false;
         }
         let code = self.code(row, positions);
         if let Form::Digest(_) = self.form {
             self.wide.contains(&code)
         } else {
-            self.narrow.contains(&(code as u64))
+            self.narrow.get(&(code as u64 / 64)).is_some_and(|word| word >> (code % 64) & 1 != 0)
         }
     }
 
     fn add(&mut self, row: Slot, positions: &[usize]) {
         let code = self.code(row, positions);
         if let Form::Digest(_) = self.form {
-            self.wide.insert(code)
+            self.wide.insert(code);
         } else {
-            self.narrow.insert(code as u64)
-        };
+            *self.narrow.entry(code as u64 / 64).or_default() |= 1 << (code % 64);
+        }
+        self.count += 1;
     }
 
     #[inline]

@@ -7,70 +7,31 @@ use crate::branch::log::{Op, Part, recorder};
 use crate::branch::record::{Branch, Status};
 use crate::branch::session::{self, Side};
 use crate::branch::{claim, confinement, storage};
-use crate::pg::backend::{self, Local};
+use crate::pg::backend;
 use crate::pg::relation::{Lock, Open};
 use crate::pg::tuple::{self, View};
 use crate::pg::utility::{Kind, Utility};
+use crate::pg::utility_hook::{self, Invocation};
 use crate::pg::{Oid, boundary, constraints, identity};
-use pgrx::pg_sys::{
-    self, DestReceiver, ParamListInfo, PlannedStmt, ProcessUtilityContext, QueryCompletion,
-    QueryEnvironment,
-};
-use std::cell::Cell;
-use std::ffi::c_char;
-
-unsafe extern "C-unwind" {
-    fn standard_ProcessUtility(
-        plan: *mut PlannedStmt,
-        text: *const c_char,
-        read_only_tree: bool,
-        context: ProcessUtilityContext::Type,
-        parameters: ParamListInfo,
-        environment: *mut QueryEnvironment,
-        destination: *mut DestReceiver,
-        completion: *mut QueryCompletion,
-    );
-}
-
-static NEXT: Local<Cell<pg_sys::ProcessUtility_hook_type>> = Local::cell(None);
 
 pub fn install() {
-    // SAFETY: the library is being preloaded, so no statement is running.
-    NEXT.set(unsafe { (&raw mut pg_sys::ProcessUtility_hook).replace(Some(process)) });
+    utility_hook::watch(process);
 }
 
-unsafe extern "C-unwind" fn process(
-    plan: *mut PlannedStmt,
-    text: *const c_char,
-    read_only_tree: bool,
-    context: ProcessUtilityContext::Type,
-    parameters: ParamListInfo,
-    environment: *mut QueryEnvironment,
-    destination: *mut DestReceiver,
-    completion: *mut QueryCompletion,
-) {
-    // SAFETY: Postgres passes a utility statement, which outlives this call.
+unsafe fn process(invocation: Invocation) {
+    // SAFETY: the plan holds a utility statement, which outlives this call.
     unsafe {
+        let plan = invocation.plan;
         let (statement, owner) = (Utility::from_raw((*plan).utilityStmt), plan as usize);
-        let is_part_of_another = context == ProcessUtilityContext::PROCESS_UTILITY_SUBCOMMAND;
         // Transaction control also runs in a transaction that has failed, where no catalog can be read.
         let is_watched = !statement.controls_transactions()
             && !storage::is_running_own_ddl()
-            && !is_part_of_another;
+            && !invocation.is_part_of_another();
         if is_watched && !boundary(|| admit(statement, owner)) {
             return;
         }
         let watch = is_watched.then(|| boundary(|| migration::begin(statement)));
-        NEXT.get().unwrap_or(standard_ProcessUtility)(
-            plan,
-            text,
-            read_only_tree,
-            context,
-            parameters,
-            environment,
-            destination,
-            completion,
-        );
+        invocation.proceed();
         if let Some(watch) = watch {
             writing::end_write(owner);
             boundary(|| migration::end(statement, watch));

@@ -1,0 +1,246 @@
+//! Reading and writing a heap through one of its btrees, with no SQL, privileges or triggers.
+
+mod keys;
+mod scan;
+
+pub use keys::{compare_keys, scan_key, set_argument};
+pub use scan::{Scan, WholeScan};
+
+use super::relation::{Lock, Open, Rel};
+use super::tuple::{self, OwnedSlot, Slot, Tid, View};
+use super::value::Value;
+use super::{Code, Datum, Error, Oid, compat, memory};
+use pgrx::pg_sys::{self, IndexUniqueCheck, ScanDirection};
+use std::cell::OnceCell;
+use std::ptr::null_mut;
+
+/// An index that ramal maintains by hand. It is found by name, as REINDEX CONCURRENTLY changes its OID.
+pub struct Index {
+    valid: Open,
+    name: String,
+    /// The other versions that a concurrent reindex has at the moment, which need each new entry too.
+    copies: OnceCell<Vec<Open>>,
+}
+
+impl Index {
+    pub fn open(table: Rel, name: &str) -> Option<Self> {
+        let valid =
+            table.indexes().into_iter().find(|index| index.raw_name() == name.as_bytes())?;
+        valid.lock(Lock::Read);
+        Some(Self { valid, name: name.to_owned(), copies: OnceCell::new() })
+    }
+
+    /// The caller has the table locked for writing. False if a unique check found a possible duplicate.
+    ///
+    /// # Safety
+    /// As for `index_insert`.
+    pub unsafe fn insert(
+        &self,
+        table: Rel,
+        (values, nulls): (*mut Datum, *mut bool),
+        tid: Tid,
+        check: IndexUniqueCheck::Type,
+        info: *mut pg_sys::IndexInfo,
+    ) -> bool {
+        let is_copy = |index: &Open| {
+            **index != *self.valid
+                && index.definition().indisready
+                && index.raw_name().starts_with(self.name.as_bytes())
+        };
+        // SAFETY: the caller's promise; a copy has the same columns.
+        unsafe {
+            for copy in
+                self.copies.get_or_init(|| table.indexes().into_iter().filter(is_copy).collect())
+            {
+                let (unchecked, info) =
+                    (IndexUniqueCheck::UNIQUE_CHECK_NO, pg_sys::BuildIndexInfo(copy.raw()));
+                pg_sys::index_insert(
+                    copy.raw(),
+                    values,
+                    nulls,
+                    &mut tid.into(),
+                    table.raw(),
+                    unchecked,
+                    false,
+                    info,
+                );
+            }
+            pg_sys::index_insert(
+                self.valid.raw(),
+                values,
+                nulls,
+                &mut tid.into(),
+                table.raw(),
+                check,
+                false,
+                info,
+            )
+        }
+    }
+}
+
+impl std::ops::Deref for Index {
+    type Target = Rel;
+    fn deref(&self) -> &Rel {
+        &self.valid
+    }
+}
+
+/// A heap, and the btree that [`Heap::insert`] maintains.
+pub struct Heap {
+    pub index: Index,
+    pub table: Open,
+}
+
+impl Heap {
+    pub fn try_open(table: Oid, index: &str, lock: Lock) -> Option<Self> {
+        let table = Open::new(table, lock)?;
+        Some(Self { index: Index::open(*table, index)?, table })
+    }
+
+    pub fn open(table: Oid, index: &str, lock: Lock) -> Self {
+        Self::try_open(table, index, lock).unwrap_or_else(|| {
+            Error::new(
+                Code::PREREQUISITE,
+                "storage_missing: a table or index of ramal's has been dropped",
+            )
+            .hint("Try again. If it was dropped by hand, restore it from a backup.")
+            .raise()
+        })
+    }
+
+    pub fn insert(&self, row: &[Value]) -> Tid {
+        let tuple = tuple::form(*self.table, row);
+        // SAFETY: the tuple has the table's row type.
+        let tid = unsafe {
+            pg_sys::heap_insert(
+                self.table.raw(),
+                tuple,
+                pg_sys::GetCurrentCommandId(true),
+                0,
+                null_mut(),
+            );
+            let tid = (*tuple).t_self.into();
+            pg_sys::heap_freetuple(tuple);
+            tid
+        };
+        self.add_to_index(row, tid);
+        tid
+    }
+
+    pub fn add_to_index(&self, row: &[Value], tid: Tid) {
+        let (mut datums, mut nulls) = ([Datum::null(); MAX_KEYS], [false; MAX_KEYS]);
+        let definition = self.index.definition();
+        // SAFETY: the index is a btree on plain columns of the table.
+        unsafe {
+            for (place, &number) in
+                definition.indkey.values.as_slice(definition.indnatts as usize).iter().enumerate()
+            {
+                let value = row[number as usize - 1];
+                (datums[place], nulls[place]) = (value.unwrap_or(Datum::null()), value.is_none());
+            }
+            self.index.insert(
+                *self.table,
+                (datums.as_mut_ptr(), nulls.as_mut_ptr()),
+                tid,
+                IndexUniqueCheck::UNIQUE_CHECK_NO,
+                null_mut(),
+            );
+        }
+    }
+
+    pub fn delete(&self, tid: Tid) {
+        // SAFETY: Postgres checks the address.
+        unsafe { pg_sys::simple_heap_delete(self.table.raw(), &mut tid.into()) }
+    }
+
+    /// A scan that has yet to [`Scan::seek`].
+    pub fn scan(&self, view: View) -> Scan {
+        Scan::new(*self.table, *self.index, view)
+    }
+
+    /// The rows whose first index columns have these values.
+    pub fn matching(&self, view: View, prefix: &[Value]) -> Scan {
+        let mut scan = self.scan(view);
+        scan.seek(prefix);
+        scan
+    }
+
+    pub fn delete_matching(&self, prefix: &[Value]) {
+        let mut scan = self.matching(View::now(), prefix);
+        while let Some(row) = scan.forward() {
+            super::check_for_interrupts();
+            self.delete(row.tid());
+        }
+    }
+}
+
+const MAX_KEYS: usize = pg_sys::INDEX_MAX_KEYS as usize;
+
+/// Fills `slot` with the row version at `tid`, whether or not it is still current.
+pub fn fetch(table: Rel, tid: Tid, slot: &OwnedSlot) -> Option<Slot> {
+    // SAFETY: the slot was made for a heap, and Postgres checks the address.
+    let found = unsafe {
+        let fetch = (*pg_sys::GetHeapamTableAmRoutine())
+            .tuple_fetch_row_version
+            .expect("heap fetches rows");
+        pg_sys::ffi::pg_guard_ffi_boundary(|| {
+            fetch(table.raw(), &mut tid.into(), View::any_version().raw(), slot.raw())
+        })
+    };
+    found.then_some(**slot)
+}
+
+/// Locks the newest version of a row and puts it into `slot`. `None` if the row is gone.
+pub fn lock_row(table: Rel, tid: Tid, exclusive: bool, slot: &OwnedSlot) -> Option<Slot> {
+    use pg_sys::LockTupleMode::{LockTupleExclusive, LockTupleShare};
+    let mode = if exclusive { LockTupleExclusive } else { LockTupleShare };
+    let (wait, follow) =
+        (pg_sys::LockWaitPolicy::LockWaitBlock, pg_sys::TUPLE_LOCK_FLAG_FIND_LAST_VERSION as u8);
+    // SAFETY: the slot was made for this heap.
+    let outcome = unsafe {
+        let (command, mut failure) = (pg_sys::GetCurrentCommandId(true), Default::default());
+        pg_sys::table_tuple_lock(
+            table.raw(),
+            &mut tid.into(),
+            View::now().raw(),
+            slot.raw(),
+            command,
+            mode,
+            wait,
+            follow,
+            &mut failure,
+        )
+    };
+    (outcome == pg_sys::TM_Result::TM_Ok).then_some(**slot)
+}
+
+/// Replaces each row of a table that has no indexes with what `change` returns, or deletes it.
+pub fn rewrite(table: Rel, view: View, mut change: impl FnMut(Slot) -> Option<tuple::Row>) {
+    for_each_row(table, view, |slot| {
+        let mut tid = slot.tid().into();
+        // SAFETY: the address is that of a row of the table, and the new row has its shape.
+        unsafe {
+            let Some(row) = change(slot) else {
+                return pg_sys::simple_heap_delete(table.raw(), &mut tid);
+            };
+            let how = (pg_sys::GetCurrentCommandId(true), null_mut(), true);
+            let outcome = compat::heap_update(
+                table.raw(),
+                (&mut tid, tuple::form(table, &row)),
+                how,
+                &mut Default::default(),
+                &mut 0,
+            );
+            assert_eq!(outcome, pg_sys::TM_Result::TM_Ok, "a table that no one else writes");
+        }
+    });
+}
+
+/// What `visit` allocates is freed after each row.
+pub fn for_each_row(table: Rel, view: View, mut visit: impl FnMut(Slot)) {
+    let (mut rows, scratch) = (WholeScan::new(table, view), memory::Scratch::new());
+    while let Some(row) = rows.step(ScanDirection::ForwardScanDirection) {
+        scratch.fresh(|| visit(row));
+    }
+}
