@@ -126,3 +126,11 @@ fn a_plan_follows_the_function_that_was_inlined_into_it() {
     main.run(&function(2));
     assert_eq!(branch.value("EXECUTE p"), "Bo");
 }
+
+#[test]
+fn a_query_too_wide_to_track_is_refused() {
+    let (_db, _main, mut branch) = shop("");
+    let query = |width| format!("SELECT {} FROM customer", vec!["id"; width].join(", "));
+    assert_eq!(branch.rows(&query(1548)).len(), 3);
+    assert!(branch.fails("54000", &query(1549)).hint.contains("track_reads"));
+}

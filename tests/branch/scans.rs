@@ -1,6 +1,7 @@
 //! Every kind of scan gives in a branch what it gives on a table with the same rows.
 
-use crate::support::{Database, Session, for_each_seed, skip};
+use crate::support::{Cluster, Database, Session, for_each_seed, skip};
+use std::collections::BTreeSet;
 
 /// `t` in a branch, and `copy`, a temporary table that gets the same writes.
 fn twins(db: &Database, columns: &str, indexes: &[&str], row: &str) -> Session {
@@ -35,8 +36,13 @@ fn assert_same(session: &mut Session, plan: &str, query: &str) {
     assert_eq!(session.rows(&query.replace('§', "t")), expected, "{query}");
 }
 
-const BTREES: [&str; 4] =
-    ["(n DESC NULLS LAST, id)", "(s) INCLUDE (n)", "(lower(s), id)", "(n) WHERE id < 100"];
+const BTREES: [&str; 5] = [
+    "(n DESC NULLS LAST, id)",
+    "(s) INCLUDE (n)",
+    "(lower(s), id)",
+    "(n) WHERE id < 100",
+    "(hashtext(s), id)",
+];
 const ROW: &str = "nullif(g % 50, 13), md5(g::text)";
 
 fn check_btree_scans(session: &mut Session) {
@@ -48,6 +54,7 @@ fn check_btree_scans(session: &mut Session) {
         ("Index Only", "SELECT n, id FROM § WHERE n IS NULL ORDER BY n DESC NULLS LAST, id"),
         ("Index Only", "SELECT DISTINCT s FROM § WHERE s < '2' ORDER BY s"),
         ("Index", "SELECT id FROM § WHERE (lower(s), id) > ('f', 5) ORDER BY lower(s), id"),
+        ("Index", "SELECT id FROM § ORDER BY hashtext(s), id"),
         ("Merge Join", "SELECT count(*), sum(a.id * b.id::int8) FROM § a JOIN § b ON a.s = b.s"),
         ("Index", "SELECT min(id), max(id) FROM §"),
     ] {
@@ -280,4 +287,19 @@ fn large_branches_stay_apart_and_scroll_in_one_order() {
         assert!(even.rows("FETCH BACKWARD ALL FROM c").iter().eq(forward.iter().rev()), "{key}");
         assert!(even.rows("FETCH ALL FROM c") == forward, "{key}");
     }
+}
+
+/// Postgres starts a scan of a heap that is large beside its buffers wherever the last one stopped.
+#[test]
+fn a_held_cursor_returns_each_row_of_a_large_branch_once() {
+    let cluster = Cluster::new(&["shared_buffers = 2MB"]);
+    let db = cluster.database();
+    let mut branch = db.session();
+    branch.run("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT generate_series(1, 30000)");
+    branch.run("SELECT ramal_begin('b'); UPDATE t SET n = 1");
+    branch.run("BEGIN; DECLARE c SCROLL CURSOR WITH HOLD FOR SELECT id FROM t");
+    let mut ids: BTreeSet<String> = branch.rows("FETCH 15000 FROM c").into_iter().collect();
+    branch.run("COMMIT");
+    ids.extend(branch.rows("FETCH ALL FROM c"));
+    assert_eq!(ids.len(), 30000);
 }

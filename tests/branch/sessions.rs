@@ -32,6 +32,7 @@ fn names_are_checked_and_can_be_used_again() {
         assert!(!main.fails("22023", &format!("SELECT ramal_begin({name})")).hint.is_empty());
     }
     main.fails("54000", "SELECT ramal_begin(repeat('x', 201))");
+    main.fails("54000", "SELECT ramal_begin('big', jsonb_build_object('a', repeat('x', 1100000)))");
     main.fails("22023", "SELECT ramal_diff(NULL)");
     main.fails("RM001", "SELECT ramal_checkout('nope')");
     assert!(main.value("SELECT ramal_begin(enter => false)").starts_with("branch-"));

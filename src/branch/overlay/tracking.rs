@@ -5,7 +5,7 @@
 
 use crate::branch::scope::{self, Scope};
 use crate::branch::storage::Storage;
-use crate::pg::{Oid, boundary, compat, list};
+use crate::pg::{Code, Error, Oid, boundary, compat, list};
 use pgrx::pg_sys::{
     self, CmdType, CommonTableExpr, JoinType, Node, NodeTag, Query, RTEKind, RangeTblEntry,
     SubLinkType, TargetEntry, Var,
@@ -104,10 +104,12 @@ unsafe fn sources(query: &mut Query, outer: &mut Vec<*mut Query>) -> Vec<*mut Va
                 .collect();
             query.hasDistinctOn = !columns.is_empty();
         }
-        columns.truncate(
-            MAX_COLUMNS.saturating_sub(list::pointers::<TargetEntry>(query.targetList).len()) / 2
-                * 2,
-        );
+        if !columns.is_empty()
+            && list::pointers::<TargetEntry>(query.targetList).len() + columns.len() > MAX_COLUMNS
+        {
+            Error::new(Code::LIMIT, format!("too_many_columns: a query whose reads are tracked can have {MAX_COLUMNS} columns, counting two for each table"))
+.hint("Select fewer columns, or begin the branch with track_reads => false.").raise();
+        }
     }
     columns
 }

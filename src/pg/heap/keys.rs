@@ -56,7 +56,7 @@ pub fn set_argument(key: &mut pg_sys::ScanKeyData, value: Value) {
         if value.is_none() { (pg_sys::SK_ISNULL | pg_sys::SK_SEARCHNULL) as c_int } else { 0 };
 }
 
-/// The order of two keys in a btree, from its column `first` on. Both were read from tuples.
+/// The order of two keys in a btree, from its column `first` on.
 pub fn compare_keys(
     index: Rel,
     first: usize,
@@ -71,9 +71,16 @@ pub fn compare_keys(
         unsafe {
             let option = *(*index.raw()).rd_indoption.add(place);
             let (order, reversed) = match pair {
-                // The usual keys, without two calls into Postgres. Those from a tuple are sign-extended.
+                // The usual keys, without two calls into Postgres.
                 (Some(a), Some(b)) if *(*index.raw()).rd_opfamily.add(place) == INTEGERS => {
-                    ((a.value() as i64).cmp(&(b.value() as i64)), option & DESCENDING != 0)
+                    // A function's result need not be sign-extended.
+                    let unused_bits = match *(*index.raw()).rd_opcintype.add(place) {
+                        pg_sys::INT2OID => 48,
+                        pg_sys::INT4OID => 32,
+                        _ => 0,
+                    };
+                    let [a, b] = [a, b].map(|datum| (datum.value() as i64) << unused_bits);
+                    (a.cmp(&b), option & DESCENDING != 0)
                 }
                 (Some(a), Some(b)) => {
                     let function = pg_sys::index_getprocinfo(index.raw(), place as i16 + 1, 1);
