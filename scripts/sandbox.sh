@@ -22,6 +22,7 @@ env)
     print_environment
     ;;
 down | clean)
+    make_state_directory
     for sandbox in "$SANDBOXES"/*; do
         stop_servers_under "$sandbox"
     done

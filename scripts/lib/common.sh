@@ -8,7 +8,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd -P)
 cd "$ROOT"
 
 # Servers live outside the checkout, which the user that runs Postgres may be unable to read.
-STATE=${RAMAL_STATE_DIR:-/var/tmp/ramal-$EUID}
+STATE=$(realpath --canonicalize-missing --no-symlinks "${RAMAL_STATE_DIR:-/var/tmp/ramal-$EUID}")
 export CACHE=$STATE/cache
 
 say() { printf '%s\n' "$*" >&2; }

@@ -5,6 +5,7 @@
 SANDBOXES=$STATE/$(short_hash "$ROOT")
 
 choose_sandbox() {
+    make_state_directory
     SANDBOX=$SANDBOXES/$1-$PG_KEY
     PG_BIN=$SANDBOX/install$("$PG_CONFIG" --bindir)
     export PG_BIN
@@ -34,7 +35,6 @@ repoint_conda_path() {
 # start_sandbox [SETTING...]: installs what build_extension made and starts Postgres afresh.
 # Data is kept, and so is an ArcadeDB that is running. The settings apply to a new cluster.
 start_sandbox() {
-    make_state_directory
     scripts/postgres.sh stop "$SANDBOX/postgres"
     copy_postgres
     install_extension "$SANDBOX/install"
@@ -65,6 +65,8 @@ remove_sandbox() {
 
 print_environment() {
     scripts/postgres.sh running "$SANDBOX/postgres" || die "no sandbox of Postgres $PG_MAJOR is running; run make up"
+    # These would win over the rest, and could lead a client to another server.
+    echo 'unset PGSERVICE PGHOSTADDR PGSSLMODE PGOPTIONS'
     printf 'export %s=%q\n' \
         PATH "$PG_BIN:$PATH" \
         PGHOST 127.0.0.1 \

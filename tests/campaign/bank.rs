@@ -98,15 +98,20 @@ impl Bank {
         if !self.books.findings().is_empty() {
             return Duration::ZERO;
         }
+        // A new copy would erase the damage of the faults before it.
+        if fault.kind == Kind::Recopying {
+            self.compare_graph();
+        }
         let canary = self.plant_canary();
         (fault.inject)(self, rng);
         self.cluster.wait_until_ready();
         let ended = Instant::now();
         self.await_canary(self.insert_canary(), fault.name);
         let recovery = ended.elapsed();
-        if fault.kind != Kind::Recopying && self.mark_of(canary).is_some_and(|mark| mark != "seen")
+        let marked = || self.mark_of(canary).is_some_and(|mark| mark == "seen");
+ if fault.kind != Kind::Recopying && !within(Duration::from_secs(2), marked)
         {
-            self.books.find(format!("a transaction was applied twice after: {}", fault.name));
+            self.books.find(format!("a transaction was lost or applied twice after: {}", fault.name));
         }
         self.faults.fetch_add(1, Relaxed);
         recovery
@@ -185,16 +190,21 @@ impl Bank {
         eventually("a crash", || restarts() > before);
     }
 
+    /// Every row, value and edge, with the tellers standing still.
+    fn compare_graph(&self) {
+        let (_closed, mut session) = (self.counter.write(), self.session());
+        session.run("DELETE FROM canary");
+        session.run("SELECT ramal_wait('5 minutes')");
+        for difference in oracle::differences(&self.db, &self.graph).into_iter().take(10) {
+            self.books.find(difference);
+        }
+    }
+
     fn audit(&self) -> Vec<String> {
         let mut session = self.session();
         let (transfers, merges) = self.books.audit(&mut session);
         if self.books.findings().is_empty() {
-            session.run("DELETE FROM canary");
-            session.run("SELECT ramal_wait('5 minutes')");
-            oracle::differences(&self.db, &self.graph)
-                .into_iter()
-                .take(10)
-                .for_each(|difference| self.books.find(difference));
+            self.compare_graph();
             self.db.tool(
                 "pg_amcheck",
                 &["--install-missing", "--heapallindexed", "--schema=public", "--schema=ramal*"],
@@ -212,7 +222,7 @@ impl Bank {
 
         let (faults, totals) = (self.faults.load(Relaxed), self.reader.lock().unwrap().totals);
         println!("{faults} faults, {transfers} transfers, {merges} merges, {totals} totals read");
-        assert!(transfers > 0 && totals > 0, "the load did not run");
+        assert!(transfers > 0 && merges > 0 && totals > 0, "the load did not run");
         self.books.findings()
     }
 }

@@ -217,35 +217,40 @@ impl Keys {
         self.count += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     fn code(&self, row: Slot, positions: &[usize]) -> u128 {
+        match self.form {
+            Form::Itself => row.get(positions[0]).map_or(0, |datum| datum.value() as u128),
+            _ => self.hash(row, positions),
+        }
+    }
+
+    fn hash(&self, row: Slot, positions: &[usize]) -> u128 {
         let values = || {
             self.columns
                 .iter()
                 .zip(positions)
                 .filter_map(|(column, &position)| Some((column, row.get(position)?)))
         };
-        // Unpacking a compressed key allocates.
-        let compressed = || values().any(|(column, datum)| column.is_packed(datum));
-        let code = || match &self.form {
-            Form::Itself => row.get(positions[0]).map_or(0, |datum| datum.value() as u128),
-            Form::Digest(states) => states.iter().fold(0, |digest, state| {
+        let Form::Digest(states) = &self.form else {
+            let mix = |hash: u64, (column, datum): (&Column, _)| {
+                hash.rotate_left(21) ^ u64::from(column.hash(datum))
+            };
+            return Scratch::new().keep(|| values().fold(0, mix).into());
+        };
+        let digest = || {
+            states.iter().fold(0, |digest, state| {
                 let mut hasher = state.build_hasher();
                 for (column, datum) in values() {
                     std::hash::Hash::hash(column.bytes(&datum), &mut hasher);
                 }
                 digest << 64 | u128::from(hasher.finish())
-            }),
-            Form::Hash => values()
-                .fold(0_u64, |hash, (column, datum)| {
-                    hash.rotate_left(21) ^ u64::from(column.hash(datum))
-                })
-                .into(),
+            })
         };
-        match self.form {
-            Form::Itself => code(),
-            Form::Digest(_) if !compressed() => code(),
-            _ => Scratch::new().keep(code),
+        // Unpacking a compressed key allocates.
+        match values().any(|(column, datum)| column.is_packed(datum)) {
+            true => Scratch::new().keep(digest),
+            false => digest(),
         }
     }
 }
