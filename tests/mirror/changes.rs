@@ -23,9 +23,9 @@ fn existing_rows_are_copied_and_changes_follow() {
     assert_eq!(m.graph.column(children), json!([[10, "two"], [11, null], [30, null], [40, "two"]]));
     m.apply("DELETE FROM parent WHERE id = 1");
     assert_eq!((m.graph.count("(:child)"), m.graph.count("()-[:PARENT]->()")), (2, 2));
-    assert_eq!(
-        m.status("state, transactions_applied, rows_applied, lag_bytes, reason"),
-        "streaming|3|8|0|NULL"
+    m.wait_for_status(
+        "state, transactions_applied, rows_applied, lag_bytes, reason",
+        "streaming|3|8|0|NULL",
     );
 }
 

@@ -214,7 +214,8 @@ fn a_migration_never_empties_a_type_and_shows_its_progress() {
         "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 9000)",
     );
     assert_eq!(m.pg.value("SELECT state, rows_copied FROM ramal.mirror_tables"), "streaming|9000");
-    m.set("ramal.faults", "mirror_mid_copy=sleep:300");
+    m.set("ramal.faults", "mirror_mid_copy=sleep:3000");
+    m.wait();
     m.pg.run("ALTER TABLE t ALTER id TYPE text");
     let (mut was_incomplete, mut was_under_way) = (false, false);
     eventually("the copy", || {

@@ -167,7 +167,7 @@ fn a_branch_commits_nothing_even_if_its_session_expires() {
             let (mut session, injected) = (m.db.session(), proxy.injected());
             session
                 .run(&format!("SELECT ramal_checkout('{}')", m.pg.value("SELECT ramal_current()")));
-            proxy.once_on(text, ProxyFault::Delay(Duration::from_secs(12)));
+            proxy.once_on(text, ProxyFault::Delay(Duration::from_secs(16)));
             scope.spawn(move || session.fails("08006", &format!("SELECT ramal_cypher('{query}')")));
             proxy.wait_past(injected);
         }

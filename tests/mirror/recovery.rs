@@ -62,18 +62,20 @@ fn whatever_happens_to_a_request_it_takes_effect_once() {
 
 #[test]
 fn a_request_that_arrives_after_its_retry_is_fenced_out() {
-    for (faults, expected) in [("", json!([1])), ("no_fence", json!([1, 2]))] {
+    let brings_the_row_back = |faults: &str, seconds: u64| {
         let (mut m, proxy) = Mirror::behind_proxy(NOTES);
         m.set("ramal.faults", faults);
         m.wait();
-        proxy.once_on("CREATE (n:`note`", ProxyFault::DeliverLate(Duration::from_millis(1500)));
-        m.pg.run("INSERT INTO note VALUES (2)");
-        m.wait();
-        m.pg.run("DELETE FROM note WHERE id = 2");
-        m.wait();
-        std::thread::sleep(Duration::from_millis(2000));
-        assert_eq!(m.notes(), expected, "{faults}");
-    }
+        proxy.once_on("CREATE (n:`note`", ProxyFault::DeliverLate(Duration::from_secs(seconds)));
+        for change in ["INSERT INTO note VALUES (2)", "DELETE FROM note WHERE id = 2"] {
+            m.pg.run(change);
+            m.wait();
+        }
+        crate::support::within(Duration::from_secs(seconds + 1), || m.notes() != json!([1]))
+    };
+    // On a busy machine it takes a longer delay to arrive after the delete.
+    let late = [2, 6, 20].into_iter().find(|&seconds| brings_the_row_back("no_fence", seconds));
+    assert!(!brings_the_row_back("", late.expect("without the fence, the row comes back")));
 }
 
 #[test]
@@ -126,7 +128,7 @@ fn writes_go_on_while_arcadedb_is_down_and_the_graph_catches_up() {
 
 #[test]
 fn a_crash_during_a_copy_is_harmless() {
-    let (mut first, _proxy, cluster) = private(&["ramal.faults = 'mirror_mid_copy=sleep:200'"]);
+    let (mut first, _proxy, cluster) = private(&["ramal.faults = 'mirror_mid_copy=sleep:10000'"]);
     first.pg.run(
         "CREATE TABLE big (id int PRIMARY KEY, note_id int REFERENCES note);
          INSERT INTO big SELECT generate_series(1, 17000), 1; SELECT ramal_mirror('big')",
@@ -134,6 +136,7 @@ fn a_crash_during_a_copy_is_harmless() {
     eventually("a part of the copy", || first.graph.count("(:big)") > 0);
     cluster.kill();
     assert!(first.graph.checkpoint()["complete"] == false);
+    cluster.configure(&["ramal.faults = ''"]);
     cluster.start();
     first.reconnected(&cluster).apply("DELETE FROM big WHERE id BETWEEN 50 AND 16900");
 }

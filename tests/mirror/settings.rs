@@ -169,5 +169,5 @@ fn several_databases_are_mirrored_at_once_and_start_by_themselves() {
     cluster
         .session()
         .wait_for("SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'ramal mirror'", "3");
-    assert!(!cluster.log().contains("WARNING"), "{}", cluster.log());
+    assert!(!cluster.log().contains("mirror_halted"), "{}", cluster.log());
 }

@@ -19,6 +19,7 @@ use crate::pg::{Code, Error, Oid};
 use indexmap::IndexSet;
 use serde_json::value::RawValue;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::BuildHasher;
 
 const PASSES: usize = 3;
 /// How often a pass begins again because of DDL.
@@ -31,7 +32,7 @@ pub struct Finding {
     /// A JSON object.
     pub key: String,
     pub problem: String,
-    /// Of the row, if there is one.
+    /// Of the row, or else of the record.
     version: u64,
 }
 
@@ -166,14 +167,16 @@ impl<'a> Pass<'a> {
     /// Those that have gone since they were listed are no longer found.
     fn report_strays(&mut self, rids: &[Rid]) -> Result<()> {
         let query = Body::new(Language::Sql, &format!("SELECT FROM {}", Rid::list(rids)));
-        let records: Vec<HashMap<String, Box<RawValue>>> =
+        let records: Vec<BTreeMap<String, Box<RawValue>>> =
             self.line.call(move |connection| connection.query(&query))?;
         for record in records {
             let table = self.table();
             let key = self.key(|index| {
                 record.get(&table.properties[index].name).map_or("null", |value| value.get()).into()
             });
-            self.report(key, "extra".into(), 0);
+            // A vertex whose key has just moved is no stray, and will not be the same record in the next pass.
+            let content: Vec<_> = record.iter().map(|(name, value)| (name, value.get())).collect();
+            self.report(key, "extra".into(), fnv::FnvBuildHasher::default().hash_one(content));
         }
         Ok(())
     }
