@@ -74,7 +74,6 @@ pub fn guard_disk() {
 }
 
 pub fn give_up_slot(database: Oid) {
-    slot::drop_if_exists(database);
     let message = format!(
         "slot_dropped: replication slot \"{}\" passed ramal.max_retained_wal",
         slot::name(database)
@@ -82,4 +81,5 @@ pub fn give_up_slot(database: Oid) {
     Error::new(Code::WARNING, message)
         .hint("The mirror copies everything afresh once it can go on.")
         .warn();
+    slot::drop_if_exists(database);
 }
