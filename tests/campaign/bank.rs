@@ -109,9 +109,9 @@ impl Bank {
         self.await_canary(self.insert_canary(), fault.name);
         let recovery = ended.elapsed();
         let marked = || self.mark_of(canary).is_some_and(|mark| mark == "seen");
- if fault.kind != Kind::Recopying && !within(Duration::from_secs(2), marked)
-        {
-            self.books.find(format!("a transaction was lost or applied twice after: {}", fault.name));
+        if fault.kind != Kind::Recopying && !within(Duration::from_secs(2), marked) {
+            self.books
+                .find(format!("a transaction was lost or applied twice after: {}", fault.name));
         }
         self.faults.fetch_add(1, Relaxed);
         recovery

@@ -90,3 +90,13 @@ fn the_demo_tells_its_story() {
     assert_eq!(facts, [(false, true), (true, false), (true, false)], "{printed}");
     assert_eq!(db.session().value("SELECT cost, in_stock FROM part WHERE id = 4"), "66.00|13");
 }
+
+#[test]
+fn the_first_step_says_to_preload_the_library() {
+    let cluster = Cluster::new(&["shared_preload_libraries = ''"]);
+    let error = cluster.session().fails("55000", "CREATE EXTENSION ramal");
+    assert!(
+        error.hint.contains("shared_preload_libraries") && error.hint.contains("restart"),
+        "{error}"
+    );
+}

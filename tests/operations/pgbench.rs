@@ -11,7 +11,7 @@ fn pgbench(db: &Database, branch: &str, protocol: &str, length: &str) -> i64 {
     let printed = output(command.args(["-n", "-c", "8", "-M", protocol, length]));
     assert!(printed.contains("number of failed transactions: 0 "), "{printed}");
     let (_, count) = printed.split_once("actually processed: ").unwrap();
-    count.lines().next().unwrap().parse().unwrap()
+    count.split(['/', '\n']).next().unwrap().parse().unwrap()
 }
 
 fn initialized(cluster: &Cluster) -> Database {

@@ -80,6 +80,12 @@ fn pg_upgrade_keeps_branches_and_mappings() {
     session.run("SELECT ramal_wait()");
     old.stop();
 
+    // From 17 on, pg_upgrade carries the slot over, and wants its plugin allowed where that is a setting.
+    if output(new.as_owner(new_programs.join("postgres")).arg("--describe-config"))
+        .contains("output_plugin_libraries")
+    {
+        new.configure(&["output_plugin_libraries = 'pgoutput, ramal'"]);
+    }
     new.take_password_of(&old);
     let mut upgrade = new.as_owner("env");
     upgrade.env("PGPASSWORD", &old.password).arg("--chdir").arg(&new.directory);
