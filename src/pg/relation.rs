@@ -263,7 +263,7 @@ impl Rel {
         !self.definition().indcheckxmin
             || unsafe {
                 pg_sys::TransactionIdPrecedes(
-                    pg_sys::HeapTupleHeaderGetXmin((*self.entry().rd_indextuple).t_data),
+                    pg_sys::htup::HeapTupleHeaderGetXmin((*self.entry().rd_indextuple).t_data),
                     pg_sys::TransactionXmin,
                 )
             }

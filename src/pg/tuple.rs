@@ -105,7 +105,7 @@ impl Slot {
     pub fn writer(self) -> pg_sys::TransactionId {
         // SAFETY: a heap's slot holds a heap tuple.
         unsafe {
-            pg_sys::HeapTupleHeaderGetXmin(
+            pg_sys::htup::HeapTupleHeaderGetXmin(
                 (*pg_sys::ExecFetchSlotHeapTuple(self.0, false, std::ptr::null_mut())).t_data,
             )
         }

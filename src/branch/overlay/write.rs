@@ -348,7 +348,7 @@ unsafe extern "C-unwind" fn update(
             }
             *update_indexes = compat::update_indexes(false);
             if outcome == TM_Result::TM_Ok {
-                let heap_only = pg_sys::HeapTupleHeaderIsHeapOnly((*new.2).t_data);
+                let heap_only = pg_sys::htup::HeapTupleHeaderIsHeapOnly((*new.2).t_data);
                 // Heap knows only the twin's indexes. One without a twin has its constraint checked all the same.
                 let mut needs_entries = !heap_only;
                 for index in table

@@ -4,7 +4,7 @@ use super::Tuple;
 use crate::mirror::fault::Op;
 use crate::pg::value::Timestamp;
 use crate::pg::wal::Lsn;
-use crate::pg::{Code, Error, boundary, catalog, worker};
+use crate::pg::{Code, Error, backend, boundary, catalog, worker};
 use pgrx::pg_sys::{
     self, Relation, ReorderBufferChange, ReorderBufferChangeType as Action, ReorderBufferTXN,
 };
@@ -86,7 +86,8 @@ unsafe extern "C-unwind" fn startup(
 ) {
     boundary(|| {
         // Another reader would move the slot past changes that the graph has not got.
-        if !IS_PERMITTED.get() {
+        // pg_upgrade only makes the slot again, from 17 on.
+        if !IS_PERMITTED.get() && !backend::is_upgrading() {
             Error::new(
                 Code::DENIED,
                 "denied: only ramal's worker may use the output plugin \"ramal\"",
