@@ -62,7 +62,7 @@ fn no_fault_loses_doubles_or_tears_a_transaction() {
 #[track_caller]
 fn fails_without(switch: &'static str, fault_name: &str, signs: &[&str]) {
     let findings = Bank::open(switch).under_load(&mut Rng::with_seed(1), |bank, rng| {
-        for _ in 0..30 {
+        for _ in 0..150 {
             bank.suffer(fault(fault_name), rng);
         }
     });

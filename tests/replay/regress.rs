@@ -87,8 +87,8 @@ fn regression_files_go_the_same_way_in_a_branch() {
         File { name, units: units(&statements), statements, fixtures: &fixtures }
             .replay(&mut findings);
     }
-    assert_eq!(cluster.crashes(), [""; 0]);
     findings.conclude(6000);
+    assert_eq!(cluster.crashes(), [""; 0]);
 }
 
 fn read(suite: &Path, name: &str) -> Vec<String> {
