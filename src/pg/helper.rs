@@ -72,6 +72,9 @@ pub fn serve(job: fn(Oid)) {
             ("synchronous_commit", "off"),
             ("default_transaction_isolation", "read committed"),
             ("default_transaction_read_only", "off"),
+            // A member of a lock group cannot lead workers of its own.
+            ("max_parallel_maintenance_workers", "0"),
+            ("max_parallel_workers_per_gather", "0"),
         ] {
             settings::set_for_session(name, value);
         }

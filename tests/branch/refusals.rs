@@ -44,6 +44,7 @@ fn a_table_without_a_key_takes_inserts_and_changes_to_them() {
     let (_db, mut main, mut branch) =
         shop("CREATE TABLE heap (n int, tag text); INSERT INTO heap VALUES (1, 'main');");
     branch.run("INSERT INTO heap VALUES (1, 'b'), (1, 'b'), (2, 'b'), (3, 'b')");
+    assert_eq!(branch.rows("SELECT n FROM heap"), ["1", "1", "1", "2", "3"]);
     branch.run("UPDATE heap SET n = 20 WHERE n = 2; UPDATE heap SET n = n + 1 WHERE n = 20; DELETE FROM heap WHERE n = 3");
     assert_eq!(branch.rows("SELECT n FROM heap WHERE tag = 'main' FOR UPDATE"), ["1"]);
     assert_eq!(

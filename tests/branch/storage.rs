@@ -63,3 +63,25 @@ fn a_table_past_the_limit_is_refused() {
     let (_db, _main, mut branch) = shop(&format!("CREATE TABLE wide ({});", columns.join(", ")));
     assert!(branch.fails("54000", "INSERT INTO wide DEFAULT VALUES").message.contains("1500"));
 }
+
+#[test]
+fn the_worker_builds_an_index_on_a_large_twin_alone() {
+    let cluster = Cluster::new(&["min_parallel_table_scan_size = 0", "log_min_messages = debug1"]);
+    let db = cluster.database();
+    let (mut main, mut branch) = (db.session(), db.session());
+    main.run("CREATE TABLE t (id int PRIMARY KEY, n int) WITH (parallel_workers = 0)");
+    branch
+        .run("SELECT ramal_begin('b'); INSERT INTO t SELECT g, g FROM generate_series(1, 5000) g");
+    main.run("CREATE INDEX ON t (n)");
+    assert_eq!(branch.run("UPDATE t SET n = 0 WHERE n = 7"), 1);
+    let log = cluster.log();
+    let builds: Vec<_> = log
+        .lines()
+        .filter(|line| line.contains("_twin\" "))
+        .filter(|line| line.contains("building index"))
+        .collect();
+    assert!(
+        builds.len() >= 2 && builds.iter().all(|line| line.ends_with("serially")),
+        "{builds:?}"
+    );
+}

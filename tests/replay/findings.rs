@@ -49,10 +49,7 @@ impl Findings {
     /// `subject` is the statement or the permutation.
     pub fn differs(&mut self, file: &str, subject: &str, evidence: &str) {
         let key = format!("{} {file} {}", self.suite, id(subject));
-        let listed = |key: &str| KNOWN.lines().find_map(|line| line.strip_prefix(key));
-        let whole_file =
-            || listed(&format!("{} {file} *", self.suite)).filter(|_| !evidence.contains("ERROR"));
-        match listed(&key).or_else(whole_file) {
+        match KNOWN.lines().find_map(|line| line.strip_prefix(&key)) {
             Some(reason) => *self.known.entry(reason.trim()).or_default() += 1,
             None => {
                 println!("=== {key}\n{subject}\n{evidence}\n");

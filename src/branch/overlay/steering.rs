@@ -6,7 +6,7 @@ use crate::pg::tuple::Tid;
 use crate::pg::value::Value;
 use crate::pg::{Code, Error, Oid};
 use rustc_hash::FxHashMap;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 #[derive(Clone, Default)]
 pub struct Steering {
@@ -77,7 +77,15 @@ pub(super) fn number_for_new_row() -> i64 {
     current(0)
         .map(|steering| steering.number)
         .filter(|&number| number != 0)
-        .unwrap_or_else(backend::random)
+        .unwrap_or_else(next_number)
+}
+
+/// Counts up from a random start, so that a session's rows are read back in the order of their insertion.
+fn next_number() -> i64 {
+    static LAST: Local<Cell<Option<i64>>> = Local::cell(None);
+    let number = LAST.get().unwrap_or_else(|| backend::random() / 2) + 1;
+    LAST.set(Some(number));
+    number
 }
 
 pub(super) fn number_at(table: &Table, tid: Tid) -> Option<i64> {
