@@ -150,14 +150,17 @@ impl Retyping {
 pub struct Expression {
     state: *mut pg_sys::ExprState,
     context: *mut pg_sys::ExprContext,
+    inputs: *const pg_sys::Bitmapset,
 }
 
 impl Expression {
     unsafe fn new(expression: *mut Node) -> Self {
         // SAFETY: the caller passes a transformed expression.
         unsafe {
-            let executor = pg_sys::CreateExecutorState();
+            let (executor, mut inputs) = (pg_sys::CreateExecutorState(), null_mut());
+            pg_sys::pull_varattnos(expression, 1, &mut inputs);
             Self {
+                inputs,
                 state: pg_sys::ExecPrepareExpr(expression.cast(), executor),
                 context: pg_sys::CreateStandaloneExprContext(),
             }
@@ -171,6 +174,12 @@ impl Expression {
             let default = pg_sys::build_column_default(table.raw(), column.position as c_int + 1);
             (!default.is_null()).then(|| Self::new(default))
         }
+    }
+
+    pub fn reads(&self, column: &Column) -> bool {
+        // SAFETY: the set lives as long as the expression. Its 0 is the whole row.
+        unsafe { list::attribute_numbers(self.inputs) }
+            .any(|number| number == 0 || number == column.position as i16 + 1)
     }
 
     /// The result is in the current memory context.

@@ -150,6 +150,7 @@ fn a_migration_that_loses_what_a_branch_wrote_stops_its_merge_and_no_other() {
         ("ALTER TABLE customer DROP email", "column email"),
         ("ALTER TABLE customer ALTER email TYPE varchar(5)", "column email"),
         ("ALTER TABLE customer DROP email, ADD email text", "column email"),
+        ("ALTER TABLE customer ALTER name TYPE text USING name || email", "column name"),
         ("DROP TABLE audit", "audit"),
     ] {
         let (db, mut main, mut branch) = shop("");

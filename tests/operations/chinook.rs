@@ -9,12 +9,11 @@ use crate::support::{ArcadeDb, ArcadeEndpoint, Database, Graph, Session, skip};
 const ROCK: &str = "MATCH (t:track)-[:GENRE]->(g:genre {name: 'Rock'}) WHERE t.unit_price > 1.2 RETURN count(t) AS n";
 
 fn mirrored_chinook(arcadedb: &ArcadeEndpoint) -> Option<(Database, Graph)> {
-    let path = std::env::var("RAMAL_CHINOOK").unwrap_or("../shared/data/chinook.sql".into());
-    let Ok(script) = std::fs::read_to_string(path) else {
+    let Ok(path) = std::env::var("RAMAL_CHINOOK") else {
         skip("RAMAL_CHINOOK does not name Chinook's script for Postgres");
         return None;
     };
-    let db = Database::with(&script);
+    let db = Database::with(&std::fs::read_to_string(path).unwrap());
     for (setting, value) in [("url", &arcadedb.url), ("password", &arcadedb.password)] {
         db.session()
             .run(&format!("ALTER DATABASE {} SET ramal.arcadedb_{setting} = '{value}'", db.name));

@@ -128,6 +128,9 @@ pub fn retype_columns(table: Rel, entry: &Entry, changes: &[Retyping]) {
         let (place, _) =
             catalog::column_named(twin.oid(), &spare.name).expect("the column that was just added");
         let conversion = attempt(|| change.conversion(*twin, &table.name(), column));
+        conversion
+            .iter()
+            .for_each(|conversion| mark_writers_of_inputs(table, *twin, column, conversion));
         let failed = rewrite(table, entry, &Store::ALL, |stored| {
             Some(vec![(
                 place,
@@ -147,6 +150,31 @@ pub fn retype_columns(table: Rel, entry: &Entry, changes: &[Retyping]) {
         drop_column(entry, &column.name);
         rename_column(entry, &spare(column).name, &column.name);
     }
+}
+
+/// An update that set what a USING reads, but not the converted column, would show one value and merge another.
+fn mark_writers_of_inputs(table: Rel, twin: Rel, converted: &Column, conversion: &Expression) {
+    let inputs: Vec<String> = twin
+        .columns()
+        .into_iter()
+        .filter(|column| conversion.reads(column))
+        .map(|column| column.name)
+        .collect();
+    let sql = "SELECT content FROM ramal.log_statement WHERE $1 = ANY (relations::oid[])
+               AND op = 1 AND NOT nested AND assigned && $2 AND $3 <> ALL (assigned)";
+    let writers = spi::catalog(sql)
+        .bind(table.oid())
+        .bind(&inputs)
+        .bind(&converted.name)
+        .rows(|row| row.get(0));
+    set_problem(
+        &writers,
+        &format!(
+            "column {} of {} has been computed anew from a column that the branch wrote",
+            converted.name,
+            table.name()
+        ),
+    );
 }
 
 /// A branch's value must not fail main's migration.
