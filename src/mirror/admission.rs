@@ -11,11 +11,16 @@ use super::settings::Settings;
 use super::sink::checkpoint::{self, Source};
 use super::sink::{Checkpoint, Connection, Sink};
 use crate::arcadedb::{Client, Error};
+use crate::pg::backend::Local;
 use crate::pg::{wal, worker};
+use std::cell::Cell;
 use std::time::Duration;
 
 /// The first release that says whether a session's commit took place.
 const OLDEST_ARCADEDB: (u32, u32) = (26, 10);
+
+/// A claim whose reply never came may still land, so the next one must be the same.
+static UNCONFIRMED_LINEAGE: Local<Cell<Option<u128>>> = Local::cell(None);
 
 /// A graph that has been reached and read, and not yet written to.
 pub struct Graph {
@@ -54,6 +59,7 @@ impl Graph {
                 ..reason.into()
             })?;
         }
+        UNCONFIRMED_LINEAGE.set(None);
         let (mut sink, mut ledger) = self.into_sink(post);
         if control.resync || control.released_at.is_some() {
             ledger.start_afresh();
@@ -105,7 +111,9 @@ impl Graph {
 
     /// Writes a new checkpoint in place of whatever is there.
     fn claim(&mut self) -> Result<()> {
-        let lineage = format!("{:032x}", fastrand::u128(..));
+        let number = UNCONFIRMED_LINEAGE.get().unwrap_or_else(|| fastrand::u128(..));
+        UNCONFIRMED_LINEAGE.set(Some(number));
+        let lineage = format!("{number:032x}");
         worker::transaction(|| control::set_lineage(Some(&lineage)));
         self.ledger.start_afresh();
         let (checkpoint, ledger, replace) =

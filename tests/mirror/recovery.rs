@@ -91,6 +91,17 @@ fn an_emptied_or_dropped_graph_is_copied_again() {
 }
 
 #[test]
+fn a_claim_of_the_graph_that_lands_after_its_retry_began_is_still_its_own() {
+    let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+    let (claim, injected) = ("INSERT INTO RamalCheckpoint", proxy.injected());
+    proxy.once_on(claim, ProxyFault::DeliverLate(Duration::from_secs(2)));
+    proxy.always_on(claim, ProxyFault::Delay(Duration::from_secs(4)));
+    m.graph.sql("DELETE FROM RamalCheckpoint");
+    m.apply("INSERT INTO note VALUES (2)");
+    assert!(proxy.injected() > injected);
+}
+
+#[test]
 fn writes_go_on_while_arcadedb_is_down_and_the_graph_catches_up() {
     let (arcadedb, mut m) = (ArcadeDb::new(), Mirror::unmapped(NOTES));
     m.set("ramal.arcadedb_url", &arcadedb.url);
