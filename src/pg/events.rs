@@ -2,10 +2,11 @@
 
 use super::backend::Local;
 use super::function::Call;
+use super::utility_hook::{self, Invocation};
 use super::{Oid, boundary, identity, list, text};
 use pgrx::pg_sys::{self, Node, NodeTag, ObjectAccessType, ObjectType};
 use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 
 /// Each comes once the caller is known to have the right, and before Postgres looks for other connections.
 pub enum Event {
@@ -22,16 +23,15 @@ const DB_ROLE_SETTING: Oid = Oid::from_u32(2964);
 
 static LISTENER: Local<Cell<fn(Event)>> = Local::cell(drop);
 static NEXT_ACCESS: Local<Cell<pg_sys::object_access_hook_type>> = Local::cell(None);
-static NEXT_UTILITY: Local<Cell<pg_sys::ProcessUtility_hook_type>> = Local::cell(None);
 
 /// Call once, while the library is being preloaded.
 pub fn listen(listener: fn(Event)) {
     LISTENER.set(listener);
-    // SAFETY: the postmaster has one thread, and each hook calls the one that it replaces.
+    // SAFETY: the postmaster has one thread, and the hook calls the one that it replaces.
     unsafe {
         NEXT_ACCESS.set((&raw mut pg_sys::object_access_hook).replace(Some(on_object_access)));
-        NEXT_UTILITY.set((&raw mut pg_sys::ProcessUtility_hook).replace(Some(on_utility)));
     }
+    utility_hook::watch(on_utility);
 }
 
 fn tell(event: Event) {
@@ -67,39 +67,15 @@ unsafe extern "C-unwind" fn on_object_access(
     }
 }
 
-// pg_sys has this only inside a guard, which would cost an error its context.
-unsafe extern "C-unwind" {
-    fn standard_ProcessUtility(
-        plan: *mut pg_sys::PlannedStmt,
-        text: *const c_char,
-        is_read_only: bool,
-        context: pg_sys::ProcessUtilityContext::Type,
-        parameters: pg_sys::ParamListInfo,
-        environment: *mut pg_sys::QueryEnvironment,
-        destination: *mut pg_sys::DestReceiver,
-        completion: *mut pg_sys::QueryCompletion,
-    );
-}
-
-#[allow(clippy::too_many_arguments, reason = "Postgres's signature")]
-unsafe extern "C-unwind" fn on_utility(
-    plan: *mut pg_sys::PlannedStmt,
-    text: *const c_char,
-    is_read_only: bool,
-    context: pg_sys::ProcessUtilityContext::Type,
-    parameters: pg_sys::ParamListInfo,
-    environment: *mut pg_sys::QueryEnvironment,
-    destination: *mut pg_sys::DestReceiver,
-    completion: *mut pg_sys::QueryCompletion,
-) {
-    // SAFETY: the plan holds a utility statement, and the call is passed on as it came.
+unsafe fn on_utility(mut invocation: Invocation) {
+    let plan = invocation.plan;
+    // SAFETY: the plan holds a utility statement, and so does its sealed copy.
     unsafe {
         if let Some(database) = boundary(|| database_needed_alone((*plan).utilityStmt)) {
             tell(Event::NeedsDatabaseAlone(database));
         }
-        let plan = boundary(|| super::secret::with_secret_sealed(plan));
-        let next = NEXT_UTILITY.get().unwrap_or(standard_ProcessUtility);
-        next(plan, text, is_read_only, context, parameters, environment, destination, completion);
+        invocation.plan = boundary(|| super::secret::with_secret_sealed(plan));
+        invocation.proceed();
     }
 }
 
