@@ -3,7 +3,7 @@
 use super::errors::bad_argument;
 use super::log::transaction;
 use super::record::{self, Content};
-use super::storage::{self, Storage, Store};
+use super::storage::{self, Storage, Store, Tag};
 use super::{schema, touched};
 use crate::pg::relation::Lock;
 use crate::pg::tuple::View;
@@ -17,7 +17,7 @@ pub fn after_finishing(content: Content, keeps_diff: bool) {
         let mut twins = storage.all(Store::Twin, View::now(), content);
         while let Some(twin) = twins.forward() {
             check_for_interrupts();
-            if !keeps_diff || storage::is_anchor(twin) {
+            if storage::is_anchor(twin) || !keeps_diff && !Tag::of(twin).is_entry() {
                 storage.twin_for_writing().delete(twin.tid());
             }
         }

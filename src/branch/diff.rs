@@ -2,13 +2,14 @@
 
 use super::log::Log;
 use super::record::Branch;
-use super::storage::{NESTED, Storage, Store};
+use super::storage::{NESTED, Storage, Store, Stored};
 use super::touched;
 use crate::pg::check_for_interrupts;
 use crate::pg::memory::Scratch;
 use crate::pg::relation::Lock;
 use crate::pg::tuple::{Tid, View};
 use crate::pg::value::Value;
+use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
 /// Its values live as long as the call that it is passed to.
@@ -49,6 +50,46 @@ struct Place {
     twin: Option<Tid>,
 }
 
+/// A diff in the making, for whoever visits each written key anyway.
+pub struct Survey {
+    ranks: FxHashMap<i64, u32>,
+    diff: Diff,
+}
+
+impl Survey {
+    pub fn new(branch: &Branch, view: View) -> Self {
+        let diff = Diff { storages: Vec::new(), places: Vec::new(), cancelled: 0 };
+        Self { ranks: Log::open(branch.content, view).ranks(), diff }
+    }
+
+    /// Takes the keys table by table.
+    pub fn add(&mut self, storage: &Rc<Storage>, shadow: &Stored, twin: Option<&Stored>) {
+        let Diff { storages, places, cancelled } = &mut self.diff;
+        let is_changed = match (shadow.image(), twin) {
+            (Some(before), Some(after)) => storage.differences(before, &after.row).next().is_some(),
+            (before, after) => before.is_some() || after.is_some(),
+        };
+        if !is_changed {
+            *cancelled += 1;
+            return;
+        }
+        if storages.last().is_none_or(|last| !Rc::ptr_eq(last, storage)) {
+            storages.push(storage.clone());
+        }
+        places.push(Place {
+            order: (self.ranks.get(&shadow.tag.txn).copied().unwrap_or(0), shadow.tag.seq),
+            storage: storages.len() as u32 - 1,
+            shadow: shadow.tid,
+            twin: twin.map(|twin| twin.tid),
+        });
+    }
+
+    pub fn finish(mut self) -> Diff {
+        self.diff.places.sort_unstable_by_key(|place| place.order);
+        self.diff
+    }
+}
+
 impl Diff {
     /// `view` must keep the rows alive for as long as the result is used.
     pub fn of(branch: &Branch, view: View) -> Self {
@@ -57,28 +98,13 @@ impl Diff {
             .filter_map(|relation| Storage::find(relation, Lock::Read))
             .map(Rc::new)
             .collect();
-        let ranks = Log::open(branch.content, view).ranks();
-        let (mut places, mut cancelled) = (Vec::new(), 0);
-        for (storage, number) in storages.iter().zip(0..) {
+        let mut survey = Survey::new(branch, view);
+        for storage in &storages {
             storage.for_each_written(branch.changes(), view, |shadow, twin| {
-                let is_changed = match (shadow.image(), &twin) {
-                    (Some(before), Some(after)) => {
-                        storage.differences(before, &after.row).next().is_some()
-                    }
-                    (before, after) => before.is_some() || after.is_some(),
-                };
-                let order = (ranks.get(&shadow.tag.txn).copied().unwrap_or(0), shadow.tag.seq);
-                places.extend(is_changed.then(|| Place {
-                    order,
-                    storage: number,
-                    shadow: shadow.tid,
-                    twin: twin.map(|twin| twin.tid),
-                }));
-                cancelled += u64::from(!is_changed);
+                survey.add(storage, &shadow, twin.as_ref())
             });
         }
-        places.sort_unstable_by_key(|place| place.order);
-        Self { storages, places, cancelled }
+        survey.finish()
     }
 
     pub fn len(&self) -> usize {

@@ -4,12 +4,12 @@ use super::log::transaction;
 use super::record::{Branch, Content, Status};
 use super::storage::{Layout, Storage, Store, Tag};
 use super::touched::{self, Touch};
-use crate::pg::Oid;
 use crate::pg::backend::{self, Local, Subtransaction};
 use crate::pg::heap::Scan;
 use crate::pg::relation::Lock;
 use crate::pg::tuple::{self, KeptRow, View};
 use crate::pg::value::Value;
+use crate::pg::{Oid, memory};
 use std::cell::RefCell;
 use std::rc::Rc;
 
@@ -17,7 +17,9 @@ use std::rc::Rc;
 pub struct Reads<'a> {
     storage: &'a Storage,
     branch: &'a Rc<Branch>,
-    known: Scan,
+    /// Begun once a row turns out to have been read before, as then more will.
+    known: Option<Scan>,
+    memory: memory::Context,
 }
 
 /// A row that was read after a savepoint. The client has it, whether or not the savepoint is rolled back.
@@ -34,13 +36,17 @@ static UNDONE: Local<RefCell<Vec<Provisional>>> = Local::new(Vec::new());
 
 impl<'a> Reads<'a> {
     pub fn new(storage: &'a Storage, branch: &'a Rc<Branch>) -> Self {
-        Self { storage, branch, known: storage.scan(Store::Reads, View::now()) }
+        Self { storage, branch, known: None, memory: memory::Context::current() }
     }
 
     /// Only the first touch counts. Two transactions may both think that theirs is; then both rows are checked.
     pub fn record(&mut self, row: &[Value]) {
         let Self { storage, branch, .. } = *self;
-        if self.known.find(&storage.prefix(branch.content, row), |_| true).is_some() {
+        let (reads, key) = (storage.heap(Store::Reads), storage.prefix(branch.content, row));
+        if self.known.is_none() && reads.may_have(View::now(), &key) {
+            self.known = Some(self.memory.keep(|| reads.scan(View::now())));
+        }
+        if self.known.as_mut().is_some_and(|known| known.find(&key, |_| true).is_some()) {
             return;
         }
         transaction::count_read(branch.content);

@@ -26,9 +26,10 @@ pub fn has(content: Content, relation: Oid, at_least: Touch) -> bool {
         return true;
     }
     let listed = schema::get().branch_table.read();
-    let mut rows = listed.matching(View::now(), &[content.to_sql(), relation.to_sql()]);
-    let touch = std::iter::from_fn(|| rows.forward()).map(|row| touch(row.read(2))).max();
-    touch.inspect(|&touch| KNOWN.put((content, relation), touch)) >= Some(at_least)
+    let found = listed.find_map(View::now(), &[content.to_sql(), relation.to_sql()], |row| {
+        Some(touch(row.read(2))).filter(|&touch| touch >= at_least)
+    });
+    found.inspect(|&touch| KNOWN.put((content, relation), touch)).is_some()
 }
 
 pub fn note(content: Content, relation: Oid, touch: Touch) {

@@ -34,6 +34,22 @@ pub fn array<T: Copy>(items: &[T]) -> *mut T {
     }
 }
 
+/// A memory context that someone else owns.
+#[derive(Clone, Copy)]
+pub struct Context(MemoryContext);
+
+impl Context {
+    /// For a value that lives no longer than the call that makes it.
+    pub fn current() -> Self {
+        // SAFETY: reads the backend's state.
+        Self(unsafe { pg_sys::CurrentMemoryContext })
+    }
+
+    pub fn keep<T>(self, body: impl FnOnce() -> T) -> T {
+        within(self.0, body)
+    }
+}
+
 /// A child of the current memory context, for what one row or one step allocates.
 pub struct Scratch(MemoryContext);
 

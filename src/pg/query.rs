@@ -89,15 +89,28 @@ pub unsafe fn first_row(
     query: *mut QueryDesc,
     node: *mut PlanState,
 ) -> Option<*mut TupleTableSlot> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let next_row = (*node).ExecProcNodeReal.expect("a node that can run");
-        let row = memory::within((*(*query).estate).es_query_cxt, || {
+    // SAFETY: the caller's promise, and the cast follows the tag.
+    memory::within(unsafe { (*(*query).estate).es_query_cxt }, || unsafe {
+        let next_row = || {
+            let next_row = (*node).ExecProcNodeReal.expect("a node that can run");
+            let row = pg_sys::ffi::pg_guard_ffi_boundary(|| next_row(node));
+            row.as_ref()
+                .filter(|row| row.tts_flags & pg_sys::TTS_FLAG_EMPTY as u16 == 0)
+                .map(|_| row)
+        };
+        // Restarting a TID scan's table scan asks the kernel for the table's size, which matters only once it has grown.
+        if (*node).type_ == NodeTag::T_TidScanState {
+            let table_scan = &raw mut (*node.cast::<pg_sys::ScanState>()).ss_currentScanDesc;
+            let begun = table_scan.replace(null_mut());
             pg_sys::ExecReScan(node);
-            pg_sys::ffi::pg_guard_ffi_boundary(|| next_row(node))
-        });
-        row.as_ref().filter(|row| row.tts_flags & pg_sys::TTS_FLAG_EMPTY as u16 == 0).map(|_| row)
-    }
+            *table_scan = begun;
+            if let Some(row) = next_row() {
+                return Some(row);
+            }
+        }
+        pg_sys::ExecReScan(node);
+        next_row()
+    })
 }
 
 /// # Safety

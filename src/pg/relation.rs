@@ -134,6 +134,11 @@ impl Rel {
         unsafe { pg_sys::CheckRelationLockedByMe(self.0, at_least as c_int, true) }
     }
 
+    pub fn is_locked_by_me_exactly(self, lock: Lock) -> bool {
+        // SAFETY: the relation is open.
+        unsafe { pg_sys::CheckRelationLockedByMe(self.0, lock as c_int, false) }
+    }
+
     /// Whether this transaction gave the table new files, as an ALTER TABLE that changes values does.
     pub fn was_rewritten(self) -> bool {
         compat::has_new_files(self.entry())
@@ -145,8 +150,11 @@ impl Rel {
     }
 
     pub fn index_oids(self) -> Vec<Oid> {
-        // SAFETY: the list is a copy, freed once read.
+        // SAFETY: the entry's own list is read before anything can rebuild it. A copy is freed once read.
         unsafe {
+            if self.entry().rd_indexvalid {
+                return list::oids(self.entry().rd_indexlist).collect();
+            }
             let indexes = pg_sys::RelationGetIndexList(self.0);
             let oids = list::oids(indexes).collect();
             pg_sys::list_free(indexes);

@@ -84,6 +84,22 @@ impl Slot {
         unsafe { T::from_sql(self.get(position)) }.expect("a column that is not NULL")
     }
 
+    /// A `bigint` at this many bytes into a heap's row, read without taking the row apart.
+    #[inline]
+    pub fn bigint_at(self, offset: usize) -> i64 {
+        // SAFETY: the slot is checked to be a heap's, and the bytes to be within its tuple.
+        unsafe {
+            assert!((*self.0).tts_ops == &raw const pg_sys::TTSOpsBufferHeapTuple);
+            let tuple = (*self.0.cast::<pg_sys::HeapTupleTableSlot>())
+                .tuple
+                .as_ref()
+                .expect("a stored row");
+            let start = usize::from((*tuple.t_data).t_hoff) + offset;
+            assert!(start + size_of::<i64>() <= tuple.t_len as usize);
+            tuple.t_data.byte_add(start).cast::<i64>().read_unaligned()
+        }
+    }
+
     /// Leaves room for one more value.
     pub fn row(self) -> Row {
         // SAFETY: a slot has its descriptor.
@@ -247,11 +263,23 @@ impl View {
         self.0
     }
 
+    /// Whether it holds still, as a query's does.
+    #[inline]
+    pub fn is_mvcc(self) -> bool {
+        // SAFETY: the snapshot is live.
+        unsafe { (*self.0).snapshot_type == pg_sys::SnapshotType::SNAPSHOT_MVCC }
+    }
+
+    #[inline]
+    pub fn takes_predicate_locks(self) -> bool {
+        super::backend::is_serializable() && self.is_mvcc()
+    }
+
     /// Whether the transaction had not yet committed when this snapshot was taken.
     pub fn predates(self, transaction: pg_sys::TransactionId) -> bool {
         // SAFETY: the snapshot is live.
         unsafe {
-            (*self.0).snapshot_type == pg_sys::SnapshotType::SNAPSHOT_MVCC
+            self.is_mvcc()
                 && pg_sys::TransactionIdIsNormal(transaction)
                 && !pg_sys::TransactionIdIsCurrentTransactionId(transaction)
                 && pg_sys::XidInMVCCSnapshot(transaction, self.0)

@@ -19,7 +19,7 @@ const WORK: &str =
 fn a_discard_leaves_nothing() {
     let (_db, mut main, mut branch) = shop("");
     branch.run(WORK);
-    assert_eq!(stored(&mut main), "2|1|1|1");
+    assert_eq!(stored(&mut main), "2|1|1|0");
     branch.run(&format!("BEGIN; {WORK}; SELECT ramal_discard('b'); COMMIT"));
     assert_eq!(stored(&mut main), "0|0|0|0");
     let catalogs = "SELECT (SELECT count(*) FROM ramal.log_statement) + (SELECT count(*) FROM ramal.log_commit) + (SELECT count(*) FROM ramal.log_settings) + count(*) FROM ramal.branch_table";
@@ -32,7 +32,8 @@ fn a_merge_keeps_its_record_until_it_is_pruned() {
         let (_db, mut main, mut branch) = shop("");
         branch.run(WORK);
         main.run(&format!("{on_main}; SELECT ramal_merge('b', 'ignore'); SELECT ramal_begin('open', enter => false)"));
-        assert_eq!(stored(&mut main), "1|1|0|1");
+        // The twin has the log's entry, and the row that landed.
+        assert_eq!(stored(&mut main), "2|1|0|0");
         assert_eq!(
             main.value(
                 "SELECT ramal_prune('1 hour'), (SELECT writes FROM ramal.branches WHERE name = 'b')"

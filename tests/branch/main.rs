@@ -9,6 +9,8 @@ mod cleanup;
 mod escalation;
 mod fork;
 mod guards;
+mod log;
+mod lookups;
 mod migrations;
 mod reads;
 mod rebase;

@@ -1,9 +1,10 @@
 //! Reading a branch's log, oldest first.
 
+use super::entries::{Entries, TableLog};
 use super::{Entry, Op, Statement, transaction};
 use crate::branch::record::Content;
 use crate::branch::schema;
-use crate::branch::storage::{Storage, Store};
+use crate::branch::storage::Storage;
 use crate::pg::heap::{Heap, Scan};
 use crate::pg::memory::Scratch;
 use crate::pg::relation::Lock;
@@ -11,15 +12,13 @@ use crate::pg::tuple::View;
 use crate::pg::value::ToSql;
 use crate::pg::{Oid, check_for_interrupts, identity, spi};
 use rustc_hash::FxHashMap;
-use std::cell::RefCell;
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 pub struct Log {
-    /// Scans that no one is using. Beginning one costs more than most statements' entries.
-    spare_scans: RefCell<FxHashMap<Oid, Scan>>,
-    storages: RefCell<FxHashMap<Oid, Option<Rc<Storage>>>>,
+    /// Of the statements. Beginning one costs more than most transactions have rows.
+    spare_scan: Cell<Option<Scan>>,
+    tables: RefCell<FxHashMap<Oid, Option<Rc<TableLog>>>>,
     statements: Heap,
     pub content: Content,
     pub view: View,
@@ -37,8 +36,8 @@ impl Log {
     pub fn open(content: Content, view: View) -> Self {
         let statements = schema::get().statement.read();
         Self {
-            spare_scans: RefCell::default(),
-            storages: RefCell::default(),
+            spare_scan: Cell::new(None),
+            tables: RefCell::default(),
             statements,
             content,
             view,
@@ -47,11 +46,17 @@ impl Log {
     }
 
     pub fn storage(&self, relation: Oid) -> Option<Rc<Storage>> {
-        let known = self.storages.borrow().get(&relation).cloned();
+        self.table(relation).map(|table| table.storage.clone())
+    }
+
+    fn table(&self, relation: Oid) -> Option<Rc<TableLog>> {
+        let known = self.tables.borrow().get(&relation).cloned();
         known.unwrap_or_else(|| {
-            let storage = Storage::find(relation, Lock::Read).map(Rc::new);
-            self.storages.borrow_mut().insert(relation, storage.clone());
-            storage
+            let table = Storage::find(relation, Lock::Read).map(|storage| {
+                Rc::new(self.memory.keep(|| TableLog::new(storage, self.content, self.view)))
+            });
+            self.tables.borrow_mut().insert(relation, table.clone());
+            table
         })
     }
 
@@ -85,14 +90,17 @@ impl Log {
     pub fn statements(&self, txn: Option<i64>) -> impl Iterator<Item = Statement> + '_ {
         let prefix: Vec<_> =
             [Some(self.content.0), txn].into_iter().flatten().map(|id| id.to_sql()).collect();
-        let mut rows = self.scan(self.statements.table.oid(), &self.statements);
+        let mut rows = self
+            .spare_scan
+            .take()
+            .unwrap_or_else(|| self.memory.keep(|| self.statements.scan(self.view)));
         rows.seek(&prefix);
         let (mut rows, scratch) = (Some(rows), self.memory.keep(Scratch::new));
         let mut parts = std::iter::from_fn(move || {
             check_for_interrupts();
             let part = rows.as_mut()?.forward().map(|row| scratch.fresh(|| Statement::read(row)));
             if part.is_none() {
-                self.spare_scans.borrow_mut().insert(self.statements.table.oid(), rows.take()?);
+                self.spare_scan.set(Some(rows.take()?));
             }
             part
         })
@@ -108,39 +116,15 @@ impl Log {
         })
     }
 
-    fn scan(&self, key: Oid, heap: &Heap) -> Scan {
-        let spare = self.spare_scans.borrow_mut().remove(&key);
-        spare.unwrap_or_else(|| self.memory.keep(|| heap.scan(self.view)))
-    }
-
-    /// A statement's own entries, in order.
-    pub fn entries(&self, statement: &Statement) -> Entries<'_> {
+    /// A statement's own entries, in order. They must not outlive the log.
+    pub fn entries(&self, statement: &Statement) -> Entries {
         let mut relations: Vec<Oid> =
             statement.parts.iter().flat_map(|part| part.relations.iter().copied()).collect();
         relations.sort_unstable_by_key(|relation| relation.to_u32());
         relations.dedup();
-        let cursor = |storage: Rc<Storage>| {
-            let mut scan = self.scan(storage.table.oid(), storage.heap(Store::Log));
-            scan.seek_between(
-                &[self.content.to_sql(), statement.txn.to_sql()],
-                statement.first_seq.to_sql(),
-                statement.last_seq.to_sql(),
-            );
-            Cursor { storage, scan, head: None }
-        };
-        let cursors: Vec<Cursor> = relations
-            .into_iter()
-            .filter_map(|relation| self.storage(relation))
-            .map(cursor)
-            .collect();
-        let steps = statement.parts.iter().map(|part| part.step).collect();
-        Entries {
-            log: self,
-            behind: (0..cursors.len()).collect(),
-            cursors,
-            steps,
-            order: BinaryHeap::new(),
-        }
+        let tables: Vec<_> =
+            relations.into_iter().filter_map(|relation| self.table(relation)).collect();
+        Entries::new(statement, &tables)
     }
 
     /// Visits every entry in the order that it was written, those of nested statements included.
@@ -172,46 +156,6 @@ impl Log {
             let Some(entry) = entry else { return };
             visit(statement, &entry);
         }
-    }
-}
-
-struct Cursor {
-    scan: Scan,
-    storage: Rc<Storage>,
-    head: Option<Entry>,
-}
-
-/// Merges the entries of a statement's tables. Each entry lives until the next is asked for.
-pub struct Entries<'a> {
-    log: &'a Log,
-    cursors: Vec<Cursor>,
-    steps: Vec<i32>,
-    /// The cursors that have no head, and the others by their head's number.
-    behind: Vec<usize>,
-    order: BinaryHeap<Reverse<(i32, usize)>>,
-}
-
-impl Iterator for Entries<'_> {
-    type Item = Entry;
-
-    fn next(&mut self) -> Option<Entry> {
-        check_for_interrupts();
-        for place in self.behind.drain(..) {
-            let Cursor { scan, storage, head } = &mut self.cursors[place];
-            *head = std::iter::from_fn(|| Entry::read(storage, scan))
-                .find(|entry| self.steps.contains(&entry.step));
-            self.order.extend(head.as_ref().map(|entry| Reverse((entry.seq, place))));
-        }
-        let Reverse((_, place)) = self.order.pop()?;
-        self.behind.push(place);
-        self.cursors[place].head.take()
-    }
-}
-
-impl Drop for Entries<'_> {
-    fn drop(&mut self) {
-        let scans = self.cursors.drain(..).map(|cursor| (cursor.storage.table.oid(), cursor.scan));
-        self.log.spare_scans.borrow_mut().extend(scans);
     }
 }
 

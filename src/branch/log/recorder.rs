@@ -7,7 +7,7 @@ use super::entry::{self, Images, Outcome};
 use super::{Op, Part, Statement, settings, transaction};
 use crate::branch::errors::unsupported;
 use crate::branch::record::Content;
-use crate::branch::storage::{Storage, Tag};
+use crate::branch::storage::{LIVE, Storage, Tag};
 use crate::branch::{fingerprint, schema};
 use crate::pg::backend::{self, Local, Subtransaction};
 use crate::pg::identity;
@@ -235,8 +235,27 @@ pub fn moved_out(storage: &Rc<Storage>, old: &[Value]) {
     });
 }
 
-pub fn wrote(storage: &Rc<Storage>, old: Option<&[Value]>, new: Option<&[Value]>) {
+/// The tag for a row that is about to go into the twin. It makes the row its own entry, where that says it all.
+pub fn tag_for(storage: &Storage, content: Content, old: Option<&[Value]>, new: &[Value]) -> Tag {
+    let op = if old.is_some() { Op::Update } else { Op::Insert };
+    let step =
+        FRAMES.borrow().last().filter(|frame| frame.pending.is_none()).map(|frame| frame.step(op));
+    let tag = Tag::new(content, LIVE);
+    match step.filter(|_| entry::fits_in_twin(storage, old, new)) {
+        Some(step) => {
+            Tag { txn: transaction::id(content), seq: transaction::next_seq(), step, ..tag }
+        }
+        None => tag,
+    }
+}
+
+/// `new` comes with the tag that [`tag_for`] gave it.
+pub fn wrote(storage: &Rc<Storage>, old: Option<&[Value]>, new: Option<(Tag, &[Value])>) {
     with_frame(|frame| {
+        if let Some((tag, _)) = new.filter(|(tag, _)| tag.is_entry()) {
+            return frame.part(tag.step).count(storage, Outcome::Written);
+        }
+        let new = new.map(|(_, row)| row);
         let op = match (old, new) {
             (None, _) => Op::Insert,
             (_, None) => Op::Delete,
@@ -318,22 +337,19 @@ impl Frame {
         }
     }
 
+    fn part(&mut self, step: i32) -> &mut Part {
+        let mut parts = self.statement.parts.iter_mut();
+        parts.find(|part| part.step == step).expect("a part of this statement")
+    }
+
     fn log(&mut self, storage: &Storage, seq: i32, step: i32, outcome: Outcome, images: Images) {
-        let part = self
-            .statement
-            .parts
-            .iter_mut()
-            .find(|part| part.step == step)
-            .expect("a part of this statement");
         let tag =
-            Tag { content: self.content.0, txn: transaction::id(self.content), seq, step, kind: 0 };
+            Tag { txn: transaction::id(self.content), seq, step, ..Tag::new(self.content, 0) };
+        let part = self.part(step);
         entry::write(storage, tag, outcome, images, |column| {
             part.op == Op::Insert || part.assigned.iter().any(|name| name == column)
         });
-        part.entries += i64::from(outcome != Outcome::Conflicted);
-        if !part.relations.iter().rev().any(|&relation| relation == storage.table.oid()) {
-            part.relations.push(storage.table.oid());
-        }
+        part.count(storage, outcome);
     }
 }
 

@@ -1,6 +1,8 @@
 //! A logged statement, and its rows in `ramal.log_statement`.
 
+use super::Outcome;
 use crate::branch::record::Content;
+use crate::branch::storage::Storage;
 use crate::pg::Oid;
 use crate::pg::column::Column;
 use crate::pg::heap::Heap;
@@ -76,6 +78,14 @@ impl Part {
             Op::Insert => !column.generated && !self.added.contains(&column.name),
             Op::Update => self.assigned.contains(&column.name),
             Op::Delete => false,
+        }
+    }
+
+    /// Takes note of a new entry.
+    pub(super) fn count(&mut self, storage: &Storage, outcome: Outcome) {
+        self.entries += i64::from(outcome != Outcome::Conflicted);
+        if !self.relations.contains(&storage.table.oid()) {
+            self.relations.push(storage.table.oid());
         }
     }
 

@@ -4,12 +4,13 @@
 //! lock what they share in the same order. The rows come straight from the heap, blind to privileges and policies.
 
 use super::{cascade, failure};
+use crate::branch::diff::{Diff, Survey};
 use crate::branch::errors::outrun;
 use crate::branch::log::Shape;
 use crate::branch::record::{Branch, Content};
 use crate::branch::storage::{ABSENT, NESTED, Storage, Store, Stored};
 use crate::branch::touched::{self, Touch};
-use crate::pg::heap::{self, Scan};
+use crate::pg::heap::{self, KeyScan, Scan};
 use crate::pg::indexing::IndexValues;
 use crate::pg::memory::Scratch;
 use crate::pg::relation::{Lock, Open};
@@ -52,7 +53,7 @@ pub enum Purpose {
 
 pub struct Check {
     content: Content,
-    storages: Vec<Storage>,
+    storages: Vec<Rc<Storage>>,
     purpose: Purpose,
     /// Taken once the tables are locked.
     snapshot: Snapshot,
@@ -67,7 +68,8 @@ impl Check {
                 if locks && touch == Touch::Written { Lock::Write } else { Lock::Read },
             )
         };
-        let storages = touched::all(branch.content).into_iter().filter_map(open).collect();
+        let storages =
+            touched::all(branch.content).into_iter().filter_map(open).map(Rc::new).collect();
         // A migration may have come first.
         backend::accept_changes();
         if let Some(branch) = Branch::named(&branch.name).filter(|_| locks) {
@@ -82,15 +84,26 @@ impl Check {
     }
 
     /// `found` sees each of the rows that is on main.
-    pub fn run(
+    pub fn run(&self, shapes: &[Shape], found: impl FnMut(&Storage, &[Value])) -> Vec<StaleRow> {
+        self.visit(shapes, found, None)
+    }
+
+    /// The stale rows, and from the same pass the branch's diff.
+    pub fn run_with_diff(&self, branch: &Branch, shapes: &[Shape]) -> (Vec<StaleRow>, Diff) {
+        let mut survey = Survey::new(branch, self.snapshot.view());
+        (self.visit(shapes, |_, _| (), Some(&mut survey)), survey.finish())
+    }
+
+    fn visit(
         &self,
         shapes: &[Shape],
         mut found: impl FnMut(&Storage, &[Value]),
+        mut survey: Option<&mut Survey>,
     ) -> Vec<StaleRow> {
         let mut stale = Vec::new();
         for storage in self.storages.iter().filter(|storage| !storage.table.is_view()) {
             identity::sandboxed(storage.table.owner(), || {
-                Table::new(self, storage, &mut stale, &mut found).check()
+                Table::new(self, storage, &mut stale, &mut found).check(survey.as_deref_mut())
             });
         }
         cascade::find(self.content, self.snapshot.view(), shapes, &mut stale);
@@ -109,11 +122,11 @@ pub fn refuse_if_broken(branch: &Branch) {
 
 struct Table<'a> {
     check: &'a Check,
-    storage: &'a Storage,
+    storage: &'a Rc<Storage>,
     shared: Rc<Open>,
     stale: &'a mut Vec<StaleRow>,
     found: &'a mut dyn FnMut(&Storage, &[Value]),
-    by_key: Option<Scan>,
+    by_key: Option<KeyScan>,
     uniques: Vec<Unique>,
     slot: OwnedSlot,
     /// The snapshot that the replay will have, if it is older than the check's.
@@ -133,7 +146,7 @@ struct Unique {
 impl<'a> Table<'a> {
     fn new(
         check: &'a Check,
-        storage: &'a Storage,
+        storage: &'a Rc<Storage>,
         stale: &'a mut Vec<StaleRow>,
         found: &'a mut dyn FnMut(&Storage, &[Value]),
     ) -> Self {
@@ -159,7 +172,7 @@ impl<'a> Table<'a> {
             shared: Rc::new(Open::pin(table.oid()).expect("an open table")),
             stale,
             found,
-            by_key: indexes.iter().find(is_key).map(|index| Scan::new(table, **index, view)),
+            by_key: indexes.iter().find(is_key).map(|index| KeyScan::new(table, **index, view)),
             uniques: indexes.iter().filter(|index| !is_key(index)).map(unique).collect(),
             slot: OwnedSlot::new(table),
             transaction: (check.purpose != Purpose::Report && backend::keeps_one_snapshot())
@@ -168,7 +181,7 @@ impl<'a> Table<'a> {
         }
     }
 
-    fn check(mut self) {
+    fn check(mut self, mut survey: Option<&mut Survey>) {
         let (storage, content, view) =
             (self.storage, self.check.content, self.check.snapshot.view());
         let mut reads = storage.all(Store::Reads, view, content);
@@ -196,6 +209,7 @@ impl<'a> Table<'a> {
             }
             let reads = next_reads(Some(&shadow.row), Ordering::Equal).unwrap_or_default();
             self.examine(&reads, Some(&shadow), twin.as_ref().map(|twin| &twin.row));
+            survey.iter_mut().for_each(|survey| survey.add(storage, &shadow, twin.as_ref()));
         });
         while let Some(reads) = next_reads(None, Ordering::Equal) {
             scratch.fresh(|| self.examine(&reads, None, None));
@@ -206,26 +220,25 @@ impl<'a> Table<'a> {
     fn examine(&mut self, reads: &[(i64, KeptRow)], shadow: Option<&Stored>, twin: Option<&Row>) {
         check_for_interrupts();
         let storage = self.storage;
-        let touches: Vec<(bool, &[Value])> = reads
+        let touches = reads
             .iter()
             .map(|(flags, row)| (flags & ABSENT == 0, &row[..]))
-            .chain(shadow.map(|shadow| (shadow.image().is_some(), &shadow.row[..])))
-            .collect();
-        let (was_there, first) = touches[0];
+            .chain(shadow.map(|shadow| (shadow.image().is_some(), &shadow.row[..])));
+        let (was_there, first) = touches.clone().next().expect("a read or a write");
         let on_main = self.on_main(first, shadow.is_some());
         on_main.iter().for_each(|row| (self.found)(storage, row));
         let mut main_changed = Vec::new();
-        for (row, &(_, image)) in on_main.iter().flat_map(|row| {
-            touches.iter().filter(|(there, _)| *there).map(move |touch| (row, touch))
+        for (row, (_, image)) in on_main.iter().flat_map(|row| {
+            touches.clone().filter(|(there, _)| *there).map(move |touch| (row, touch))
         }) {
             main_changed.extend(storage.differences(image, row).map(|column| column.position));
         }
         main_changed.sort_unstable();
         main_changed.dedup();
         let reason = match on_main {
-            None if touches.iter().any(|(there, _)| *there) => Reason::Deleted,
+            None if touches.clone().any(|(there, _)| there) => Reason::Deleted,
             Some(_) if reads.iter().any(|(flags, _)| flags & NESTED != 0) => Reason::Cascade,
-            Some(_) if touches.iter().any(|(there, _)| !there) => Reason::Taken,
+            Some(_) if touches.clone().any(|(there, _)| !there) => Reason::Taken,
             _ if twin.is_some_and(|twin| {
                 self.has_unique_rival(twin, shadow.and_then(Stored::image))
             }) =>
@@ -254,7 +267,7 @@ impl<'a> Table<'a> {
     /// Main's row with this row's key.
     fn on_main(&mut self, row: &[Value], written: bool) -> Option<Row> {
         let storage = self.storage;
-        let mut found = self.by_key.as_mut()?.find(&storage.key(row).collect::<Row>(), |_| true)?;
+        let mut found = self.by_key.as_mut()?.find(&storage.key(row).collect::<Row>())?;
         if self.check.purpose == Purpose::Merge && !faults::switched_on("no_row_locks") {
             found = heap::lock_row(*storage.table, found.tid(), written, &self.slot)?;
         }
@@ -321,9 +334,12 @@ pub fn is_written(
     row: &[Value],
     was_like: impl Fn(&Row) -> bool,
 ) -> bool {
-    let had_row = |shadow| storage.stored(shadow).image().is_some_and(&was_like);
+    let had_row = |shadow| storage.stored(shadow).image().is_some_and(&was_like).then_some(());
     storage.has_key()
-        && storage.scan(Store::Shadows, view).find(&storage.prefix(content, row), had_row).is_some()
+        && storage
+            .heap(Store::Shadows)
+            .find_map(view, &storage.prefix(content, row), had_row)
+            .is_some()
 }
 
 impl StaleRow {

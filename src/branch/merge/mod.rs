@@ -19,7 +19,7 @@ pub use resolve::Prefer;
 pub use revert::revert;
 pub use stale::list as list_stale;
 
-use super::diff::Diff;
+use super::diff::{Change, Diff};
 use super::errors::{bad_argument, denied};
 use super::log::{self, Log, Op, Shape};
 use super::record::{Branch, Status};
@@ -31,7 +31,7 @@ use crate::pg::policy::Policies;
 use crate::pg::relation::{Lock, Open};
 use crate::pg::tuple::View;
 use crate::pg::value::Jsonb;
-use crate::pg::{Code, Error, Oid, backend, catalog, compat, faults, identity, spi};
+use crate::pg::{Code, Error, Oid, backend, catalog, compat, faults, identity, json, spi};
 use check::{Check, Purpose, StaleRow};
 use replay::{Authority, replay};
 use resolve::Resolutions;
@@ -79,7 +79,7 @@ pub fn merge(branch: &Branch, options: &Options, reason: Option<&str>) -> Merged
     // The caller's own deferred checks must not run later, as one of the branch's roles.
     overlay::settle();
     let merged = settings::with_lock_timeout(|| {
-        let (stale, resolutions, observed) = overlay::on_side(Side::Replay(None), || {
+        let (stale, resolutions, foreseen) = overlay::on_side(Side::Replay(None), || {
             let check = Check::new(branch, Purpose::Merge);
             let shapes = log::shapes(branch.content);
             if !options.authorize {
@@ -89,12 +89,13 @@ pub fn merge(branch: &Branch, options: &Options, reason: Option<&str>) -> Merged
                     .filter_map(|shape| shape.target)
                     .for_each(require_owner);
             }
-            let mut stale = check.run(&shapes, |_, _| ());
+            let (mut stale, diff) = check.run_with_diff(branch, &shapes);
             let resolutions = decide(branch, &mut stale, options.on_stale, handler.as_deref());
-            let observed = !stale.is_empty() || shapes.iter().any(may_land_differently);
-            (stale::json(&stale, usize::MAX), resolutions, observed)
+            let lands_as_it_is = stale.is_empty() && !shapes.iter().any(may_land_differently);
+            (stale::json(&stale, usize::MAX), resolutions, lands_as_it_is.then_some(diff))
         });
         faults::point("merge_after_check");
+        let observed = foreseen.is_none();
         let landed = observed.then(|| branch.content.landed());
         let replayed = overlay::on_side(Side::Replay(landed), || {
             replay(
@@ -106,7 +107,7 @@ pub fn merge(branch: &Branch, options: &Options, reason: Option<&str>) -> Merged
         });
         cleanup::after_finishing(branch.content, !observed);
         branch.finish(Status::Merged, reason, observed);
-        let (changed, records) = records(&branch.name);
+        let (changed, records) = records(&branch.name, foreseen);
         Merged { replayed, changed, records, stale: Jsonb(stale) }
     });
     lifecycle::leave_if_in(branch);
@@ -231,24 +232,33 @@ fn may_land_differently(shape: &Shape) -> bool {
         || tables.any(|table| Open::pin(table).is_some_and(acts))
 }
 
-fn records(name: &str) -> (i64, Jsonb) {
+fn records(name: &str, foreseen: Option<Diff>) -> (i64, Jsonb) {
     backend::next_command();
     let merged = Branch::named(name).expect("the branch that was just merged");
     overlay::looking_at_main(|| {
-        let (diff, viewer, mut records, mut bytes) =
-            (Diff::of(&merged, View::now()), Viewer::new(), Vec::new(), 0);
+        let diff = foreseen.unwrap_or_else(|| Diff::of(&merged, View::now()));
+        let (viewer, mut records, mut bytes) = (Viewer::new(), Vec::new(), 0);
         diff.take_while(|change| {
-            let Some((lens, shown)) = viewer.change(&change) else { return true };
-            let parts = [lens.key(shown.row()), shown.before.map(|row| lens.row(row)), shown.after.map(|row| lens.row(row))];
-            let [key, before, after] = parts.map(|json| json.unwrap_or_else(|| "null".to_owned()));
-            let (relation, kind) = (crate::pg::json::string(&catalog::display_name(lens.relation)), change.kind());
-            let record = format!(r#"{{"relation":{relation},"key":{key},"kind":"{kind}","before":{before},"after":{after}}}"#);
+            let Some(record) = record(&viewer, &change) else { return true };
             bytes += record.len();
             records.extend((bytes <= MAX_RECORD_BYTES).then_some(record));
             records.len() < MAX_RECORDS && bytes < MAX_RECORD_BYTES
         });
         (diff.len() as i64, Jsonb(format!("[{}]", records.join(","))))
     })
+}
+
+/// `None` for a row that the caller may not see.
+fn record(viewer: &Viewer, change: &Change) -> Option<String> {
+    let (lens, shown) = viewer.change(change)?;
+    let or_null = |json: Option<String>| json.unwrap_or_else(|| "null".to_owned());
+    let [before, after] =
+        [shown.before, shown.after].map(|row| or_null(row.map(|row| lens.row(row))));
+    let (key, kind) = (or_null(lens.key(shown.row())), change.kind());
+    let relation = json::string(&catalog::display_name(lens.relation));
+    Some(format!(
+        r#"{{"relation":{relation},"key":{key},"kind":"{kind}","before":{before},"after":{after}}}"#
+    ))
 }
 
 /// A jsonb holds 256 MB, and a merge must not fail over its own receipt.

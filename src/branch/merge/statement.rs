@@ -3,7 +3,7 @@
 use crate::branch::overlay;
 use crate::branch::storage::Storage;
 use crate::pg::feed::{Plan, Run, Subject, Write};
-use crate::pg::heap::Scan;
+use crate::pg::heap::KeyScan;
 use crate::pg::memory::Scratch;
 use crate::pg::relation::{Lock, Open};
 use crate::pg::tuple::{Row, Tid, View};
@@ -88,7 +88,7 @@ pub fn row_is_missing(why: &str) -> ! {
 
 /// Finds rows by key, on the current side.
 pub struct Finder {
-    scans: FxHashMap<Oid, (Scan, Open)>,
+    scans: FxHashMap<Oid, (KeyScan, Open)>,
     view: View,
     /// Rows that were found among several with one key. The statement has written them, and goes on to the others.
     taken: FxHashSet<Tid>,
@@ -111,20 +111,16 @@ impl Finder {
         let (scan, _) = self.scans.entry(storage.table.oid()).or_insert_with(|| {
             overlay::expose(storage.table.oid());
             let index = Open::new(key_index, Lock::Read).expect("the index of a locked table");
-            (self.memory.keep(|| Scan::new(*storage.table, *index, self.view)), index)
+            (self.memory.keep(|| KeyScan::new(*storage.table, *index, self.view)), index)
         });
         let key: Row = storage.key(row).collect();
-        scan.seek(&key);
         // While a deferrable key is there twice, only their values tell the rows apart.
-        let is_ambiguous =
-            storage.layout.key_is_deferrable && std::iter::from_fn(|| scan.forward()).count() > 1;
-        let found = match storage.layout.key_is_deferrable {
-            true => scan.find(&key, |found| {
-                !is_ambiguous
-                    || storage.differences(&storage.row_of(found, 0), row).next().is_none()
-                        && self.taken.insert(found.tid())
+        let found = match storage.layout.key_is_deferrable && scan.all(&key).count() > 1 {
+            true => scan.all(&key).find(|&found| {
+                storage.differences(&storage.row_of(found, 0), row).next().is_none()
+                    && self.taken.insert(found.tid())
             }),
-            false => scan.forward(),
+            false => scan.find(&key),
         };
         found.map(|found| (found.tid(), storage.row_of(found, 0)))
     }

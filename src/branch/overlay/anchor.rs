@@ -6,17 +6,18 @@ use super::write::old_row;
 use crate::branch::claim;
 use crate::branch::storage::{self, ANCHOR, Storage, Store, Tag};
 use crate::pg::lock::{Advisory, Mode, Until};
-use crate::pg::tuple::{self, Slot, Tid, View};
+use crate::pg::tuple::{self, Tid, View};
 use crate::pg::value::Value;
 use pgrx::pg_sys;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
 fn find_anchor(table: &Table, storage: &Storage, row: &[Value]) -> Option<Tid> {
-    storage
-        .scan(Store::Twin, View::any_version())
-        .find(&storage.prefix(table.content, row), storage::is_anchor)
-        .map(Slot::tid)
+    storage.heap(Store::Twin).find_map(
+        View::any_version(),
+        &storage.prefix(table.content, row),
+        |stored| storage::is_anchor(stored).then(|| stored.tid()),
+    )
 }
 
 pub fn existing(table: &Table, storage: &Storage, on_main: Tid) -> Option<Tid> {

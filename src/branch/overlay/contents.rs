@@ -1,7 +1,7 @@
 //! Reading all that one branch has in a store, in no particular order.
 
-use super::{CONTENT, Storage, Store};
 use crate::branch::record::Content;
+use crate::branch::storage::{self, Storage, Store};
 use crate::pg::backend;
 use crate::pg::heap::{Scan, WholeScan};
 use crate::pg::tuple::{Slot, View};
@@ -31,12 +31,17 @@ impl Contents {
             .then(|| (storage.heap(store).table.blocks() as usize + 16) * ROWS_PER_BLOCK)
     }
 
+    /// # Safety
+    /// As for [`WholeScan::step_unguarded`].
     #[inline]
-    pub fn step(&mut self, direction: ScanDirection::Type) -> Option<Slot> {
+    pub unsafe fn step(&mut self, direction: ScanDirection::Type) -> Option<Slot> {
         match self {
             Self::ByIndex(scan) => scan.step(direction),
-            Self::Whole(scan, content) => std::iter::from_fn(|| scan.step(direction))
-                .find(|row| row.read::<i64>(CONTENT) == content.0),
+            // SAFETY: the caller's promise.
+            Self::Whole(scan, content) => {
+                std::iter::from_fn(|| unsafe { scan.step_unguarded(direction) })
+                    .find(|&row| storage::content_of(row) == *content)
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use super::hidden::Hider;
 use super::patch::heap;
 use super::table::{self, Table};
 use super::tid::{self, Address};
-use crate::branch::storage::{self, CONTENT, Storage, Store, TAG_COLUMNS};
+use crate::branch::storage::{self, Storage, Store, TAG_BYTES, TAG_COLUMNS};
 use crate::pg::tuple::{OwnedSlot, Slot, View};
 use crate::pg::{boundary, memory};
 use pgrx::pg_sys::{self, IndexFetchTableData, ItemPointer, Relation, Snapshot, TupleTableSlot};
@@ -34,6 +34,15 @@ struct Fetch {
     main: *mut IndexFetchTableData,
     twin: Option<(*mut IndexFetchTableData, OwnedSlot)>,
     hider: Hider,
+    /// Since the scan last started over.
+    has_shown_mains_row: bool,
+}
+
+/// # Safety
+/// The fetch is live.
+pub unsafe fn has_shown_mains_row(fetch: *mut IndexFetchTableData) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { ours(fetch) }.is_some_and(|fetch| fetch.has_shown_mains_row)
 }
 
 unsafe fn ours<'a>(fetch: *mut IndexFetchTableData) -> Option<&'a mut Fetch> {
@@ -56,6 +65,7 @@ pub unsafe extern "C-unwind" fn begin(relation: Relation) -> *mut IndexFetchTabl
             main,
             twin: None,
             hider: Hider::new(table, 8),
+            has_shown_mains_row: false,
         })
         .cast()
     })
@@ -65,6 +75,7 @@ unsafe extern "C-unwind" fn reset(fetch: *mut IndexFetchTableData) {
     // SAFETY: Postgres passes a fetch that one of the two `begin`s made.
     unsafe {
         let Some(fetch) = ours(fetch) else { return heap!(index_fetch_reset)(fetch) };
+        fetch.has_shown_mains_row = false;
         heap!(index_fetch_reset)(fetch.main);
         fetch.twin.iter().for_each(|&(twin, _)| heap!(index_fetch_reset)(twin));
     }
@@ -142,8 +153,16 @@ pub unsafe extern "C-unwind" fn through_index(
                         (0.into(), 0.into(), 0);
                 }
                 let on_main = if is_dirty { View::now() } else { view };
-                heap!(index_fetch_tuple)(fetch.main, pointer, on_main.raw(), slot, again, all_dead)
-                    && !fetch.hider.hides(storage, Slot::from_raw(slot), view)
+                let shows = heap!(index_fetch_tuple)(
+                    fetch.main,
+                    pointer,
+                    on_main.raw(),
+                    slot,
+                    again,
+                    all_dead,
+                ) && !fetch.hider.hides(storage, Slot::from_raw(slot), view);
+                fetch.has_shown_mains_row |= shows;
+                shows
             }
         }
     })
@@ -152,7 +171,7 @@ pub unsafe extern "C-unwind" fn through_index(
 /// The twin's indexes that are not btrees mix all branches, and the one on the key has the anchors.
 #[inline]
 pub fn is_branch_row(table: &Table, stored: Slot) -> bool {
-    !storage::is_anchor(stored) && stored.read::<i64>(CONTENT) == table.content.0
+    !storage::is_anchor(stored) && storage::content_of(stored) == table.content
 }
 
 unsafe extern "C-unwind" fn row_version(
@@ -235,7 +254,6 @@ pub unsafe fn show(storage: &Storage, stored: Slot, slot: *mut TupleTableSlot) {
 
 /// The usual row is the table's own bytes behind a tag of fixed size, so one copy makes it.
 unsafe fn without_tag(storage: &Storage, source: pg_sys::HeapTuple) -> Option<pg_sys::HeapTuple> {
-    const TAG_BYTES: usize = 40;
     // SAFETY: the source is a live tuple, and the new one has room for its header and the bytes after the tag.
     unsafe {
         let (header, width) = ((*source).t_data, storage.layout.width);

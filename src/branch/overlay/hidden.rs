@@ -3,15 +3,17 @@
 //! A scan begins by probing the shadows' index for each row. Each probe also pays for reading a few shadows into
 //! memory; once all are there, the probes stop. So neither a long scan nor a large branch costs more than it must.
 
+use super::contents::Contents;
 use super::table::Table;
-use crate::branch::storage::{Contents, Storage, Store};
+use crate::branch::storage::{Storage, Store};
 use crate::pg::column::Column;
 use crate::pg::heap::Scan;
 use crate::pg::memory::{self, Scratch};
-use crate::pg::tuple::{Slot, View};
+use crate::pg::tuple::{Row, Slot, View};
 use crate::pg::value::ToSql;
 use pgrx::pg_sys::{self, SnapshotType};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::cell::Cell;
 use std::hash::{BuildHasher, Hasher, RandomState};
 
 const PROBES_BEFORE_LOADING: u32 = 4;
@@ -22,6 +24,7 @@ const MAX_ENTRIES: usize = 3 << 20;
 pub struct Hider {
     table: &'static Table,
     context: pg_sys::MemoryContext,
+    /// Begun at the first key that a plain descent cannot rule out.
     probe: Option<Scan>,
     probes: u32,
     /// How many shadows each probe pays for.
@@ -36,6 +39,8 @@ struct Keys {
     form: Form,
     /// A bit for each code, in words of 64: serial keys then stay in the processor's cache.
     narrow: FxHashMap<u64, u64>,
+    /// The word of `narrow` that was looked up last, with its place.
+    last_word: Cell<Option<(u64, u64)>>,
     wide: FxHashSet<u128>,
     count: usize,
     complete: bool,
@@ -106,17 +111,17 @@ impl Hider {
         } else {
             view
         };
-        let probe = self.probe.get_or_insert_with(|| {
-            memory::within(self.context, || storage.scan(Store::Shadows, through))
-        });
-        probe.look_through(through);
         let key = storage.layout.key.iter().map(|&position| row.get(position));
-        let found = probe
-            .find(
-                &std::iter::once(self.table.content.to_sql()).chain(key).collect::<Vec<_>>(),
-                |_| true,
-            )
-            .is_some();
+        let key: Row = std::iter::once(self.table.content.to_sql()).chain(key).collect();
+        let shadows = storage.heap(Store::Shadows);
+        if self.probe.is_none() && shadows.may_have(through, &key) {
+            self.probe = Some(memory::within(self.context, || shadows.scan(through)));
+        }
+        let found = self.probe.as_mut().is_some_and(|probe| {
+            probe.look_through(through);
+            probe.find(&key, |_| true).is_some()
+        });
+        drop(key);
         // SAFETY: `dirty` is still in scope.
         let writer = unsafe { (*dirty).xmin };
         if found && writer != pg_sys::InvalidTransactionId {
@@ -141,7 +146,10 @@ impl Hider {
         // SAFETY: the keys were just checked for.
         let keys = unsafe { &mut *self.keys };
         for _ in 0..self.pace {
-            let Some(shadow) = loader.step(pg_sys::ScanDirection::ForwardScanDirection) else {
+            // SAFETY: the frames above belong to a scan's wrapper, and hold nothing to drop.
+            let Some(shadow) =
+                (unsafe { loader.step(pg_sys::ScanDirection::ForwardScanDirection) })
+            else {
                 keys.complete = true;
                 break;
             };
@@ -182,6 +190,7 @@ impl Keys {
             columns,
             form,
             narrow: FxHashMap::default(),
+            last_word: Cell::new(None),
             wide: FxHashSet::default(),
             count: 0,
             complete: false,
@@ -194,6 +203,7 @@ impl Keys {
         (self.narrow, self.wide, self.count, self.complete) = Default::default();
     }
 
+    /// Once they are complete.
     #[inline]
     fn contains(&self, row: Slot, positions: &[usize]) -> bool {
         if self.count == 0 {
@@ -201,10 +211,14 @@ impl Keys {
         }
         let code = self.code(row, positions);
         if let Form::Digest(_) = self.form {
-            self.wide.contains(&code)
-        } else {
-            self.narrow.get(&(code as u64 / 64)).is_some_and(|word| word >> (code % 64) & 1 != 0)
+            return self.wide.contains(&code);
         }
+        let place = code as u64 / 64;
+        let last = self.last_word.get().filter(|&(last, _)| last == place);
+        let (_, word) =
+            last.unwrap_or_else(|| (place, self.narrow.get(&place).copied().unwrap_or(0)));
+        self.last_word.set(Some((place, word)));
+        word >> (code % 64) & 1 != 0
     }
 
     fn add(&mut self, row: Slot, positions: &[usize]) {

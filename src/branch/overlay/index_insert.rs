@@ -109,11 +109,21 @@ impl Entry {
         write::shadow_new_key(self.table, self.storage, &row);
     }
 
+    fn may_have_rival(&self, values: &[Value]) -> bool {
+        let prefix =
+            || -> Row { [self.table.content.to_sql()].iter().chain(values).copied().collect() };
+        self.index.twin(self.storage).is_none_or(|twin| heap::may_have(**twin, &prefix()))
+            || heap::may_have(*self.index.rel, values)
+    }
+
     /// Scans the merged index for another row with these values that is live, or may come to be.
     fn has_rival(&self, waits: bool) -> bool {
         let (index, own) = (*self.index.rel, Tid::from(tid::in_twin(self.tid)));
         let values: &[Value] = &self.values[..index.definition().indnkeyatts as usize];
         if values.contains(&None) && !index.definition().indnullsnotdistinct {
+            return false;
+        }
+        if !self.may_have_rival(values) {
             return false;
         }
         let mut keys: Vec<_> = (0..values.len())

@@ -3,7 +3,7 @@
 use super::listed::Listed;
 use super::patch::original_methods;
 use super::table::{self, Index, Table};
-use super::{bitmap, tid};
+use super::{bitmap, fetch, tid};
 use crate::branch::storage::{Storage, Store};
 use crate::pg::relation::Rel;
 use crate::pg::tuple::{Tid, View};
@@ -72,6 +72,9 @@ struct Merged {
     context: pg_sys::MemoryContext,
     main: IndexScanDesc,
     branch: BranchRows,
+    /// The storage whose side of the scan has yet to start. In a lookup by key it may never: if main's row is not
+    /// hidden, the branch has none.
+    unstarted: Option<&'static Storage>,
     twin_keys: ScanKey,
     /// Rows from the two sides must interleave.
     ordered: bool,
@@ -114,6 +117,7 @@ unsafe extern "C-unwind" fn begin(relation: Relation, keys: c_int, orders: c_int
             context: pg_sys::CurrentMemoryContext,
             main,
             branch: BranchRows::None,
+            unstarted: None,
             twin_keys: null_mut(),
             ordered: false,
             direction: ScanDirection::NoMovementScanDirection,
@@ -209,6 +213,7 @@ unsafe extern "C-unwind" fn mark(scan: IndexScanDesc) {
     // SAFETY: Postgres passes a live scan.
     boundary(|| unsafe {
         let Some(merged) = ours(scan) else { return original!(scan, ammarkpos)(scan) };
+        merged.start_branch_side();
         merged.marked = merged.copied(merged.positions, 0);
         merged.on_unfinished_sides(original!(scan, ammarkpos), Listed::mark);
     })
@@ -236,27 +241,17 @@ impl Merged {
     }
 
     unsafe fn restart(&mut self) {
-        let restart = self.methods.amrescan.expect("an index can be scanned");
-        let shared = &raw mut self.shared;
-        // SAFETY: the inner scans are given what `index_beginscan` gave this one.
+        // SAFETY: the scan has its snapshot and its keys.
         unsafe {
+            let view = View::from_raw(self.shared.xs_snapshot);
             // A scan runs in parallel only if its snapshot sees no change.
-            let storage = self
-                .table
-                .overlay_for(View::from_raw(self.shared.xs_snapshot))
-                .filter(|_| self.shared.parallel_scan.is_null());
-            let is_bitmap = self.shared.heapRelation.is_null();
-            self.ordered =
-                storage.is_some() && self.index.is_btree && !is_bitmap && !self.finds_one_key();
-            let wants_tuples = self.shared.xs_want_itup || self.ordered;
-            let prepare = |inner: IndexScanDesc, table: Relation| {
-                compat::inherit_scan(inner, shared);
-                ((*inner).heapRelation, (*inner).xs_want_itup, (*inner).kill_prior_tuple) =
-                    (if is_bitmap { null_mut() } else { table }, wants_tuples, false);
-            };
-            prepare(self.main, self.shared.heapRelation);
+            let storage =
+                self.table.overlay_for(view).filter(|_| self.shared.parallel_scan.is_null());
+            let may_order = storage.is_some() && self.index.is_btree && !self.is_bitmap();
+            self.ordered = may_order && !self.finds_one_key();
+            self.prepare(self.main, self.shared.heapRelation);
             (*self.main).parallel_scan = self.shared.parallel_scan;
-            restart(
+            self.methods.amrescan.expect("an index can be scanned")(
                 self.main,
                 self.shared.keyData,
                 self.shared.numberOfKeys,
@@ -266,19 +261,53 @@ impl Merged {
             self.shared.xs_hitupdesc = (*self.main).xs_hitupdesc;
             (self.positions, self.last, self.direction) =
                 (Default::default(), None, ScanDirection::NoMovementScanDirection);
-            let Some(storage) = storage else { return };
+            self.unstarted = storage;
+            let is_lookup = may_order
+                && !self.ordered
+                && view.is_mvcc()
+                && !view.takes_predicate_locks()
+                && storage.is_some_and(|storage| {
+                    storage.layout.key_index == Some(self.index.rel.oid())
+                        && !storage.layout.key_is_deferrable
+                });
+            if !is_lookup {
+                self.start_branch_side();
+            }
+        }
+    }
+
+    fn is_bitmap(&self) -> bool {
+        self.shared.heapRelation.is_null()
+    }
+
+    /// Gives an inner scan what `index_beginscan` gave this one.
+    unsafe fn prepare(&mut self, inner: IndexScanDesc, table: Relation) {
+        // SAFETY: the caller passes a live inner scan.
+        unsafe {
+            compat::inherit_scan(inner, &raw mut self.shared);
+            (*inner).heapRelation = if self.is_bitmap() { null_mut() } else { table };
+            (*inner).xs_want_itup = self.shared.xs_want_itup || self.ordered;
+            (*inner).kill_prior_tuple = false;
+        }
+    }
+
+    unsafe fn start_branch_side(&mut self) {
+        let Some(storage) = self.unstarted.take() else { return };
+        // SAFETY: the keys' values live until the next rescan.
+        memory::within(self.context, || unsafe {
             if let BranchRows::None = self.branch {
                 self.branch = self.open_branch_rows(storage);
             }
             match self.branch {
                 BranchRows::Twin(twin) => {
-                    prepare(twin, storage.heap(Store::Twin).table.raw());
+                    self.prepare(twin, storage.heap(Store::Twin).table.raw());
+                    let restart = self.methods.amrescan.expect("an index can be scanned");
                     restart(twin, self.keys_for_twin(twin), (*twin).numberOfKeys, null_mut(), 0);
                 }
                 BranchRows::Listed(listed) => (*listed).fill(&self.shared, self.ordered),
                 BranchRows::None => {}
             }
-        }
+        })
     }
 
     unsafe fn open_branch_rows(&self, storage: &'static Storage) -> BranchRows {
@@ -305,8 +334,7 @@ impl Merged {
     /// A cursor survives a rollback to a savepoint, and an index that was built since does not.
     unsafe fn may_outlive(&self, twin: Rel) -> bool {
         // SAFETY: the scan has its snapshot by now.
-        let is_query = unsafe { (*self.shared.xs_snapshot).snapshot_type }
-            == pg_sys::SnapshotType::SNAPSHOT_MVCC;
+        let is_query = unsafe { View::from_raw(self.shared.xs_snapshot) }.is_mvcc();
         is_query
             && twin.created_in().is_some_and(|id| id > crate::pg::backend::owning_subtransaction())
     }
@@ -402,6 +430,14 @@ impl Merged {
         // SAFETY: the heads' tuples live until their scans move.
         unsafe {
             for side in [MAIN, BRANCH] {
+                if side == BRANCH && self.unstarted.is_some() {
+                    let main_has_it = matches!(self.positions[MAIN], Position::At(_))
+                        || fetch::has_shown_mains_row(self.shared.xs_heapfetch);
+                    if main_has_it && direction == ScanDirection::ForwardScanDirection {
+                        break;
+                    }
+                    self.start_branch_side();
+                }
                 if let Position::Behind = self.positions[side] {
                     self.positions[side] =
                         self.advance(side, direction).map_or(Position::Done, Position::At);
@@ -492,7 +528,11 @@ impl Merged {
         let index_only = self.shared.xs_want_itup;
         self.shared.xs_heaptid = match side {
             BRANCH => tid::in_twin(head.tid),
-            _ if index_only && !matches!(self.branch, BranchRows::None) => tid::unmapped(head.tid),
+            _ if index_only
+                && (self.unstarted.is_some() || !matches!(self.branch, BranchRows::None)) =>
+            {
+                tid::unmapped(head.tid)
+            }
             _ => head.tid,
         };
         (self.shared.xs_recheck, self.shared.xs_itup, self.shared.xs_hitup) =

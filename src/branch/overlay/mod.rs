@@ -14,6 +14,7 @@
 
 mod anchor;
 mod bitmap;
+mod contents;
 mod describe;
 mod executor;
 mod fetch;

@@ -1,6 +1,6 @@
 //! The tables that this transaction has patched.
 
-use super::{patch, tid};
+use super::patch;
 use crate::branch::errors::unsupported;
 use crate::branch::record::Content;
 use crate::branch::schema;
@@ -81,7 +81,9 @@ pub unsafe fn of(relation: pg_sys::Relation) -> &'static Table {
 pub fn patch(relation: Oid, content: Content, observing: bool) -> &'static Table {
     let table = find(relation).unwrap_or_else(|| {
         // The statement's own lock could go with a rollback to a savepoint, while the patch stays.
-        let rel = Open::new(relation, Lock::Read).expect("a locked table");
+        // Taking the same one again costs next to nothing.
+        let rel = Open::pin(relation).expect("a locked table");
+        rel.lock(if rel.is_locked_by_me_exactly(Lock::Write) { Lock::Write } else { Lock::Read });
         if !rel.is_view() && !patch::is_heap(*rel) {
             let what =
                 if observing { "recording a merge's writes to" } else { "writing or locking" };
@@ -200,8 +202,8 @@ impl Table {
             unsafe { pg_sys::GetCurrentCommandId(true) }.into()
         };
         let storage = Rc::new(Storage::provide(relation));
-        // Open, it tells a rollback whether the storage was made in the subtransaction.
-        storage.heap(Store::Twin);
+        // Open, it holds off a change of the key, and tells a rollback whether the storage is the subtransaction's.
+        storage.heap(Store::Shadows);
         self.storage.replace(Some(storage.clone()));
         self.overlaid_after.set(Some(after));
         compat::forbid_prefetch();
@@ -245,9 +247,7 @@ impl Table {
     pub fn storage_for(&self, touch: Touch) -> Rc<Storage> {
         let storage = self.storage();
         if self.touch.get() < Some(touch) {
-            if storage.twin_for_writing().table.blocks() >= tid::MAX_BLOCKS - (1 << 20) {
-                self.refuse_size();
-            }
+            storage.twin_for_writing();
             touched::note(self.content, self.rel.oid(), touch);
             self.touch.set(Some(touch));
         }
@@ -341,8 +341,8 @@ impl Table {
         }
     }
 
-    pub fn indexes(&self) -> Vec<Rc<Index>> {
-        self.indexes.borrow().clone()
+    pub fn indexes(&self) -> impl Iterator<Item = Rc<Index>> {
+        (0..).map_while(|place| self.indexes.borrow().get(place).cloned())
     }
 
     /// Whether the entries of one of the table's indexes fill the twin's index on the key.

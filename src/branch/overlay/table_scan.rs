@@ -1,12 +1,13 @@
 //! Sequential and TID scans: main's rows that no shadow hides, then the branch's.
 
+use super::contents::Contents;
 use super::hidden::Hider;
 use super::patch::heap;
 use super::table::{self, Table};
 use super::tid::{self, Address};
 use super::{anchor, bitmap, fetch};
 use crate::branch::errors::unsupported;
-use crate::branch::storage::{self, Contents, Storage, Store};
+use crate::branch::storage::{self, Storage, Store};
 use crate::pg::tuple::{Slot, Tid, View};
 use crate::pg::{boundary, memory};
 use pgrx::pg_sys::{

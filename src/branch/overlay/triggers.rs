@@ -55,9 +55,10 @@ unsafe fn show_to_log(table: &Table, op: Op, data: &TriggerData) {
         write::old_row(table, &storage, pg_sys::ItemPointerData::from(first.tid()).into())
     });
     fetched.iter().for_each(|old| write::refuse_without_key(&storage, old));
-    let (old, is_mains) = fetched
-        .as_ref()
-        .map_or_else(|| (storage.row_of(first, 0), false), |old| (old.row.clone(), old.is_mains));
+    let (old, is_mains) = fetched.as_ref().map_or_else(
+        || (storage.row_of(first, 0), false),
+        |old| (old.row.clone(), old.tag.is_none()),
+    );
     let input = (op == Op::Update).then(|| storage.row_of(second, storage.number(&old)));
     recorder::before_triggers(&storage, op, Some((&old, is_mains)), input.as_deref());
 }

@@ -8,8 +8,8 @@ use super::table::{self, LastWrite, Table};
 use super::tid::{self, Address};
 use super::{anchor, fetch, steering};
 use crate::branch::errors::unsupported;
-use crate::branch::log::{recorder, transaction};
-use crate::branch::storage::{ABSENT, LIVE, NESTED, Storage, Store, Tag};
+use crate::branch::log::{self, recorder, transaction};
+use crate::branch::storage::{ABSENT, NESTED, Storage, Store, Tag};
 use crate::branch::touched::Touch;
 use crate::pg::compat::{self, UpdateIndexes};
 use crate::pg::memory::Scratch;
@@ -59,7 +59,8 @@ unsafe fn writing<T>(relation: Relation, touch: Touch, body: impl FnOnce(&Writer
 /// The row version that an update or a delete starts from.
 pub struct OldRow {
     pub row: Row,
-    pub is_mains: bool,
+    /// `None` for a row of main's.
+    pub tag: Option<Tag>,
     _slot: OwnedSlot,
 }
 
@@ -72,13 +73,13 @@ pub fn old_row(table: &Table, storage: &Storage, address: Address) -> OldRow {
     let found = heaps::fetch(source, tid, &slot).expect("a row that the statement has seen");
     OldRow {
         row: if is_mains { storage.row_of(found, 0) } else { storage.unpack(found) },
-        is_mains,
+        tag: (!is_mains).then(|| Tag::of(found)),
         _slot: slot,
     }
 }
 
 pub fn refuse_without_key(storage: &Storage, old: &OldRow) {
-    if old.is_mains && !storage.has_key() {
+    if old.tag.is_none() && !storage.has_key() {
         unsupported(&format!(
             "changing main's rows of {}, which has no key,",
             storage.table.name()
@@ -101,13 +102,18 @@ fn add_shadow(table: &Table, storage: &Storage, flags: i64, row: &[Value]) {
 /// It also hides a row that main inserts under this key later.
 pub fn shadow_new_key(table: &Table, storage: &Storage, row: &[Value]) {
     if !storage.has_key()
-        || storage
-            .scan(Store::Shadows, View::now())
-            .find(&storage.prefix(table.content, row), |_| true)
-            .is_none()
+        || !storage.heap(Store::Shadows).has(View::now(), &storage.prefix(table.content, row))
     {
         add_shadow(table, storage, ABSENT, &storage.only_key(row));
     }
+}
+
+/// The row in the executor's slot, and the same as a row and a tuple of the twin.
+struct NewRow {
+    row: Row,
+    tag: Tag,
+    stored: Row,
+    tuple: pg_sys::HeapTuple,
 }
 
 impl Writer {
@@ -119,29 +125,33 @@ impl Writer {
         tid.into()
     }
 
-    /// The row in the executor's slot, and the same as a tuple of the twin.
     unsafe fn new_row(
         &self,
         slot: *mut TupleTableSlot,
         number: i64,
-    ) -> (Row, Row, pg_sys::HeapTuple) {
+        old: Option<&[Value]>,
+    ) -> NewRow {
         // SAFETY: the caller passes a slot of the table. It gets a tuple first, which moves its values.
         let row = unsafe {
             pg_sys::ExecMaterializeSlot(slot);
             self.storage.row_of(Slot::from_raw(slot), number)
         };
-        let stored = self.storage.pack(Store::Twin, Tag::new(self.table.content, LIVE), &row);
+        let tag = recorder::tag_for(&self.storage, self.table.content, old, &row);
+        let stored = self.storage.pack(Store::Twin, tag, &row);
         let tuple = tuple::form(*self.storage.heap(Store::Twin).table, &stored);
-        (row, stored, tuple)
+        NewRow { row, tag, stored, tuple }
     }
 
     /// Tells the executor where the row went, and sees to what its index entries will not.
     unsafe fn stored(
         &self,
         slot: *mut TupleTableSlot,
-        (row, stored, tuple): &(Row, Row, pg_sys::HeapTuple),
+        NewRow { row, stored, tuple, .. }: &NewRow,
         last: LastWrite,
     ) {
+        if last.tid.block >= tid::MAX_BLOCKS {
+            self.table.refuse_size();
+        }
         // SAFETY: the slot was materialized, so a heap tuple in it is its own.
         unsafe {
             if (*(*slot).tts_ops).get_heap_tuple.is_some() {
@@ -175,14 +185,16 @@ impl Writer {
         let has_key = self.storage.has_key();
         // SAFETY: the caller passes a slot of the table, and the tuple has the twin's row type.
         unsafe {
-            let new = self.new_row(slot, if has_key { 0 } else { steering::number_for_new_row() });
+            let new =
+                self.new_row(slot, if has_key { 0 } else { steering::number_for_new_row() }, None);
             if let Some(token) = token {
-                (*(*new.2).t_data).t_ctid = Tid { block: token, offset: SPECULATIVE_OFFSET }.into();
+                (*(*new.tuple).t_data).t_ctid =
+                    Tid { block: token, offset: SPECULATIVE_OFFSET }.into();
             }
             let options = token.map_or(0, |_| pg_sys::HEAP_INSERT_SPECULATIVE as c_int);
-            pg_sys::heap_insert(self.twin, new.2, command, options, null_mut());
+            pg_sys::heap_insert(self.twin, new.tuple, command, options, null_mut());
             let last = LastWrite {
-                tid: (*new.2).t_self.into(),
+                tid: (*new.tuple).t_self.into(),
                 is_update: false,
                 speculative: token.is_some(),
                 heap_only: false,
@@ -190,21 +202,22 @@ impl Writer {
             };
             self.stored(slot, &new, last);
             if token.is_none() {
-                self.inserted(&new.0, last);
+                self.inserted(new.tag, &new.row, last);
             }
         }
     }
 
-    fn inserted(&self, row: &[Value], last: LastWrite) {
-        recorder::wrote(&self.storage, None, Some(row));
+    fn inserted(&self, tag: Tag, row: &[Value], last: LastWrite) {
+        recorder::wrote(&self.storage, None, Some((tag, row)));
         if last.key_is_free {
             shadow_new_key(self.table, &self.storage, row);
         }
     }
 
     fn left(&self, old: &OldRow) {
-        if old.is_mains {
-            add_shadow(self.table, &self.storage, 0, &old.row);
+        match old.tag {
+            None => add_shadow(self.table, &self.storage, 0, &old.row),
+            Some(tag) => log::move_out_of_twin(&self.storage, tag, &old.row),
         }
     }
 
@@ -272,10 +285,8 @@ unsafe extern "C-unwind" fn complete_speculation(
                 .expect("a speculative insert");
             if succeeded {
                 pg_sys::heap_finish_speculative(writer.twin, &mut last.tid.into());
-                writer.inserted(
-                    &old_row(writer.table, &writer.storage, Address::Twin(last.tid)).row,
-                    last,
-                );
+                let new = old_row(writer.table, &writer.storage, Address::Twin(last.tid));
+                writer.inserted(new.tag.expect("a row of the twin"), &new.row, last);
             } else {
                 pg_sys::heap_abort_speculative(writer.twin, &mut last.tid.into());
             }
@@ -313,11 +324,12 @@ unsafe extern "C-unwind" fn update(
             refuse_without_key(storage, &old);
             let (mut target, new) = (
                 writer.target((*pointer).into(), &old.row),
-                writer.new_row(slot, storage.number(&old.row)),
+                writer.new_row(slot, storage.number(&old.row), Some(&old.row)),
             );
             let mut outcome = TM_Result::TM_Ok;
             // The twin has no unique index, from which heap would tell that foreign keys must wait for this update.
-            let changes_key = writer.differs(Some(&storage.layout.referenceable), &old.row, &new.0);
+            let changes_key =
+                writer.differs(Some(&storage.layout.referenceable), &old.row, &new.row);
             if changes_key {
                 let policy =
                     if wait { LockWaitPolicy::LockWaitBlock } else { LockWaitPolicy::LockWaitSkip };
@@ -337,7 +349,7 @@ unsafe extern "C-unwind" fn update(
             if outcome == TM_Result::TM_Ok {
                 outcome = compat::heap_update(
                     *twin,
-                    (&mut target, new.2),
+                    (&mut target, new.tuple),
                     (command, crosscheck, wait),
                     failure,
                     mode,
@@ -348,39 +360,30 @@ unsafe extern "C-unwind" fn update(
             }
             *update_indexes = compat::update_indexes(false);
             if outcome == TM_Result::TM_Ok {
-                let heap_only = pg_sys::htup::HeapTupleHeaderIsHeapOnly((*new.2).t_data);
+                let heap_only = pg_sys::htup::HeapTupleHeaderIsHeapOnly((*new.tuple).t_data);
                 // Heap knows only the twin's indexes. One without a twin has its constraint checked all the same.
                 let mut needs_entries = !heap_only;
-                for index in table
-                    .indexes()
-                    .iter()
-                    .filter(|index| !heap_only || index.twin(storage).is_none())
-                {
-                    let enforces =
-                        index.rel.definition().indisunique || index.rel.definition().indisexclusion;
-                    index
-                        .unchanged
-                        .set(!enforces || !writer.differs(index.columns(), &old.row, &new.0));
-                    needs_entries |= !index.unchanged.get();
+                for index in table.indexes() {
+                    let definition = index.rel.definition();
+                    let is_changed = (definition.indisunique || definition.indisexclusion)
+                        && (!heap_only || index.twin(storage).is_none())
+                        && writer.differs(index.columns(), &old.row, &new.row);
+                    index.unchanged.set(!is_changed);
+                    needs_entries |= is_changed;
                 }
-                table
-                    .indexes()
-                    .iter()
-                    .filter(|index| heap_only && index.twin(storage).is_some())
-                    .for_each(|index| index.unchanged.set(true));
                 *update_indexes = compat::update_indexes(needs_entries);
                 writer.stored(
                     slot,
                     &new,
                     LastWrite {
-                        tid: (*new.2).t_self.into(),
+                        tid: (*new.tuple).t_self.into(),
                         is_update: true,
                         speculative: false,
                         heap_only,
                         key_is_free: false,
                     },
                 );
-                recorder::wrote(storage, Some(&old.row), Some(&new.0));
+                recorder::wrote(storage, Some(&old.row), Some((new.tag, &new.row)));
                 writer.left(&old);
             }
             report(outcome, failure)

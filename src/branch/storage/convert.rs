@@ -224,7 +224,10 @@ fn rewrite(
 }
 
 fn drop_indexes(table: Rel, entry: &Entry) {
-    entry.tables().into_iter().flatten().for_each(|store| drop(Open::new(store, Lock::Exclusive)));
+    // The shadows first, as a statement in a branch opens them.
+    let stores =
+        entry.table(Store::Shadows).into_iter().chain(entry.tables().into_iter().flatten());
+    stores.for_each(|store| drop(Open::new(store, Lock::Exclusive)));
     drop_twin_indexes(table, entry, |_| true);
     Store::ALL.into_iter().filter_map(|store| entry.index(store)).for_each(catalog::drop_relation);
     backend::next_command();

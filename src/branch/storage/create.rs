@@ -68,8 +68,8 @@ fn build(table: Rel) -> Rc<Layout> {
         .hint(format!("Work on {} on main.", table.name()))
         .raise();
     }
-    let twin = Entry::of(table.oid()).and_then(|entry| entry.table(Store::Twin));
-    if !was_altered(table) && !twin.is_some_and(is_locked_by_me) {
+    let stores = Entry::of(table.oid()).and_then(|entry| entry.tables());
+    if !was_altered(table) && !stores.into_iter().flatten().any(is_locked_by_me) {
         ask_worker(table);
     }
     ready(table).unwrap_or_else(|| {

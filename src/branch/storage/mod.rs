@@ -7,13 +7,11 @@
 //! A [`Row`] here has the table's own shape and one more value, a random number that serves as the key of a
 //! table that has none.
 
-mod contents;
 mod convert;
 mod create;
 pub mod follow;
 mod layout;
 
-pub use contents::Contents;
 pub use create::{is_maintaining, is_running_own_ddl, maintain};
 pub use layout::{Layout, forget};
 
@@ -30,14 +28,15 @@ use std::rc::Rc;
 
 #[derive(Clone, Copy)]
 pub enum Store {
-    /// The branch's row versions, by key. Kinds: [`ANCHOR`], [`LIVE`], [`LANDED`].
+    /// The branch's row versions, by key. Kinds: [`ANCHOR`], [`LIVE`], [`LANDED`]. One whose tag names a transaction
+    /// is also the log's entry for the write that made it, until another write replaces it.
     Twin,
     /// One row for each key written. It hides main's row, and keeps it as it was. Flags: [`ABSENT`], [`NESTED`].
     Shadows,
     /// Main's rows as they were first read, by key. A revert also expects a row to be [`ABSENT`], with
     /// [`NESTED`] where its cascade would reach a row that the merge did not.
     Reads,
-    /// The writes, by transaction and sequence number.
+    /// The other writes, by transaction and sequence number.
     Log,
 }
 
@@ -65,17 +64,24 @@ pub struct Tag {
     pub kind: i64,
 }
 
-pub const CONTENT: usize = 0;
+const CONTENT: usize = 0;
 const TXN: usize = 1;
 const NUMBER: usize = 2;
 const SEQ: usize = 3;
 const STEP: usize = 4;
-pub const KIND: usize = 5;
+const KIND: usize = 5;
 pub const TAG_COLUMNS: usize = 6;
+/// No column of a tag is ever NULL.
+pub const TAG_BYTES: usize = 40;
 
 impl Tag {
     pub fn new(content: Content, kind: i64) -> Self {
         Self { content: content.0, kind, ..Self::default() }
+    }
+
+    /// For a row of the twin.
+    pub fn is_entry(self) -> bool {
+        self.txn != 0
     }
 
     pub fn of(stored: Slot) -> Self {
@@ -90,8 +96,14 @@ impl Tag {
     }
 }
 
+#[inline]
+pub fn content_of(stored: Slot) -> Content {
+    Content(stored.bigint_at(0))
+}
+
+#[inline]
 pub fn is_anchor(stored: Slot) -> bool {
-    stored.read::<i64>(KIND) == ANCHOR
+    stored.bigint_at(TAG_BYTES - size_of::<i64>()) == ANCHOR
 }
 
 pub struct Storage {
@@ -136,17 +148,16 @@ impl Storage {
     }
 
     /// Whoever writes the twin locks it for that first; until then, an index can be built on it.
+    #[inline]
     pub fn heap(&self, store: Store) -> &Heap {
-        let cell = &self.heaps[store as usize];
-        cell.get().unwrap_or_else(|| {
-            let (table, index) = &self.layout.heaps[store as usize];
-            let heap = Heap::open(
-                *table,
-                index,
-                if matches!(store, Store::Twin) { Lock::Read } else { Lock::Write },
-            );
-            cell.get_or_init(|| heap)
-        })
+        self.heaps[store as usize].get().unwrap_or_else(|| self.open(store))
+    }
+
+    fn open(&self, store: Store) -> &Heap {
+        let (table, index) = &self.layout.heaps[store as usize];
+        let only_reads = matches!(store, Store::Twin) && !self.writes_twin.get();
+        let heap = Heap::open(*table, index, if only_reads { Lock::Read } else { Lock::Write });
+        self.heaps[store as usize].get_or_init(|| heap)
     }
 
     /// The heaps and indexes that it holds open.
@@ -155,11 +166,11 @@ impl Storage {
     }
 
     pub fn twin_for_writing(&self) -> &Heap {
-        let twin = self.heap(Store::Twin);
-        if !self.writes_twin.replace(true) {
-            twin.table.lock(Lock::Write);
+        if !self.writes_twin.get() {
+            self.heaps[Store::Twin as usize].get().inspect(|twin| twin.table.lock(Lock::Write));
+            self.writes_twin.set(true);
         }
-        twin
+        self.heap(Store::Twin)
     }
 
     pub fn columns(&self) -> &[Column] {

@@ -1,10 +1,12 @@
 //! Reading and writing a heap through one of its btrees, with no SQL, privileges or triggers.
 
 mod keys;
+mod probe;
 mod scan;
 
 pub use keys::{compare_keys, scan_key, set_argument};
-pub use scan::{Scan, WholeScan};
+pub use probe::may_have;
+pub use scan::{KeyScan, Scan, WholeScan};
 
 use super::relation::{Lock, Open, Rel};
 use super::tuple::{self, OwnedSlot, Slot, Tid, View};
@@ -17,17 +19,22 @@ use std::ptr::null_mut;
 /// An index that ramal maintains by hand. It is found by name, as REINDEX CONCURRENTLY changes its OID.
 pub struct Index {
     valid: Open,
-    name: String,
     /// The other versions that a concurrent reindex has at the moment, which need each new entry too.
     copies: OnceCell<Vec<Open>>,
 }
 
 impl Index {
     pub fn open(table: Rel, name: &str) -> Option<Self> {
-        let valid =
-            table.indexes().into_iter().find(|index| index.raw_name() == name.as_bytes())?;
-        valid.lock(Lock::Read);
-        Some(Self { valid, name: name.to_owned(), copies: OnceCell::new() })
+        let index = Self::pin(table, name)?;
+        index.valid.lock(Lock::Read);
+        Some(index)
+    }
+
+    /// A lock for writing on the table is enough: whatever drops or rebuilds an index waits for the table's writers.
+    fn pin(table: Rel, name: &str) -> Option<Self> {
+        let mut indexes = table.index_oids().into_iter().filter_map(Open::pin);
+        let valid = indexes.find(|index| index.raw_name() == name.as_bytes())?;
+        Some(Self { valid, copies: OnceCell::new() })
     }
 
     /// The caller has the table locked for writing. False if a unique check found a possible duplicate.
@@ -43,15 +50,15 @@ impl Index {
         info: *mut pg_sys::IndexInfo,
     ) -> bool {
         let is_copy = |index: &Open| {
-            **index != *self.valid
-                && index.definition().indisready
-                && index.raw_name().starts_with(self.name.as_bytes())
+            index.definition().indisready && index.raw_name().starts_with(self.valid.raw_name())
+        };
+        let copies = || {
+            let others = table.index_oids().into_iter().filter(|&oid| oid != self.valid.oid());
+            others.filter_map(Open::pin).filter(is_copy).collect()
         };
         // SAFETY: the caller's promise; a copy has the same columns.
         unsafe {
-            for copy in
-                self.copies.get_or_init(|| table.indexes().into_iter().filter(is_copy).collect())
-            {
+            for copy in self.copies.get_or_init(copies) {
                 let (unchecked, info) =
                     (IndexUniqueCheck::UNIQUE_CHECK_NO, pg_sys::BuildIndexInfo(copy.raw()));
                 pg_sys::index_insert(
@@ -95,7 +102,8 @@ pub struct Heap {
 impl Heap {
     pub fn try_open(table: Oid, index: &str, lock: Lock) -> Option<Self> {
         let table = Open::new(table, lock)?;
-        Some(Self { index: Index::open(*table, index)?, table })
+        let open = if matches!(lock, Lock::Write) { Index::pin } else { Index::open };
+        Some(Self { index: open(*table, index)?, table })
     }
 
     pub fn open(table: Oid, index: &str, lock: Lock) -> Self {
@@ -164,6 +172,26 @@ impl Heap {
         let mut scan = self.scan(view);
         scan.seek(prefix);
         scan
+    }
+
+    /// What `read` makes of the first row that has these values and that it accepts. Quick where there is none.
+    pub fn find_map<T>(
+        &self,
+        view: View,
+        prefix: &[Value],
+        read: impl FnMut(Slot) -> Option<T>,
+    ) -> Option<T> {
+        let mut scan = self.may_have(view, prefix).then(|| self.matching(view, prefix))?;
+        std::iter::from_fn(|| scan.forward()).find_map(read)
+    }
+
+    pub fn has(&self, view: View, prefix: &[Value]) -> bool {
+        self.find_map(view, prefix, |_| Some(())).is_some()
+    }
+
+    /// False if a scan for these values would find nothing, and leave no predicate lock.
+    pub fn may_have(&self, view: View, prefix: &[Value]) -> bool {
+        view.takes_predicate_locks() || may_have(*self.index, prefix)
     }
 
     pub fn delete_matching(&self, prefix: &[Value]) {

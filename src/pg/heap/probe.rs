@@ -1,0 +1,125 @@
+//! Ruling a key out of a btree with one descent, at a third of the cost of a scan.
+//!
+//! It calls the functions that nbtree exports for `amcheck`, and takes no predicate lock.
+
+use crate::pg::Datum;
+use crate::pg::relation::Rel;
+use crate::pg::value::Value;
+use pgrx::pg_sys::{self, Buffer, OffsetNumber, Page, Relation, ffi::pg_guard_ffi_boundary};
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+/// `BTScanInsertData`, whose layout is the same from 15 to 18. It ends in an item for each key column.
+#[repr(C)]
+struct Key {
+    heap_key_space: bool,
+    all_equal_image: bool,
+    _options: [bool; 3],
+    _heap_address: pg_sys::ItemPointer,
+    length: c_int,
+    columns: [pg_sys::ScanKeyData; 0],
+}
+
+/// The start of `BTPageOpaqueData`.
+#[repr(C)]
+struct Siblings {
+    _left: pg_sys::BlockNumber,
+    right: pg_sys::BlockNumber,
+}
+
+/// On every page but the rightmost: a bound below all entries of later pages.
+const HIGH_KEY: OffsetNumber = 1;
+
+unsafe extern "C-unwind" {
+    fn _bt_mkscankey(index: Relation, tuple: pg_sys::IndexTuple) -> *mut Key;
+    fn _bt_metaversion(index: Relation, heap_key_space: *mut bool, all_equal_image: *mut bool);
+    fn _bt_compare(index: Relation, key: *mut Key, page: Page, item: OffsetNumber) -> i32;
+    fn _bt_freestack(path: *mut c_void);
+    fn _bt_relbuf(index: Relation, leaf: Buffer);
+    fn pfree(memory: *mut c_void);
+}
+
+/// False only if the btree has no entry, live or dead, whose first columns have these values.
+pub fn may_have(index: Rel, prefix: &[Value]) -> bool {
+    assert!(index.access_method() == pg_sys::BTREE_AM_OID);
+    assert!(prefix.len() <= index.definition().indnkeyatts as usize);
+    let index = index.raw();
+    // SAFETY: the key has room for the prefix, and the leaf is locked while it is read. Nothing in the guard has a
+    // destructor, and an abort frees the key and the leaf.
+    unsafe {
+        pg_guard_ffi_boundary(|| {
+            let key = _bt_mkscankey(index, null_mut());
+            _bt_metaversion(index, &raw mut (*key).heap_key_space, &raw mut (*key).all_equal_image);
+            (*key).length = prefix.len() as c_int;
+            for (place, value) in prefix.iter().enumerate() {
+                let column =
+                    &mut *(&raw mut (*key).columns).cast::<pg_sys::ScanKeyData>().add(place);
+                column.sk_argument = value.unwrap_or(Datum::null());
+                if value.is_some() {
+                    column.sk_flags &= !(pg_sys::SK_ISNULL as c_int);
+                }
+            }
+            let mut leaf = pg_sys::InvalidBuffer as Buffer;
+            _bt_freestack(search(index, key.cast(), &mut leaf));
+            let is_empty = leaf == pg_sys::InvalidBuffer as Buffer;
+            let found = !is_empty && leaf_may_have(index, key, pg_sys::BufferGetPage(leaf));
+            if !is_empty {
+                _bt_relbuf(index, leaf);
+            }
+            pfree(key.cast());
+            found
+        })
+    }
+}
+
+/// `page` is the locked leaf where the first match would be, unless that is the first entry of a later one.
+unsafe fn leaf_may_have(index: Relation, key: *mut Key, page: Page) -> bool {
+    // SAFETY: a btree's page has its siblings in its special space, and each item that is compared is on it.
+    unsafe {
+        let header = &*page.cast::<pg_sys::PageHeaderData>();
+        let is_rightmost = (*page.add(header.pd_special.into()).cast::<Siblings>()).right == 0;
+        let items = (usize::from(header.pd_lower)
+            - std::mem::offset_of!(pg_sys::PageHeaderData, pd_linp))
+            / size_of::<pg_sys::ItemIdData>();
+        let end = items as OffsetNumber + 1;
+        let (mut low, mut high) = (HIGH_KEY + OffsetNumber::from(!is_rightmost), end);
+        // Serial keys land behind the last entry.
+        let mut middle = high - 1;
+        while low < high {
+            match _bt_compare(index, key, page, middle) {
+                0 => return true,
+                1.. => low = middle + 1,
+                _ => high = middle,
+            }
+            middle = low.midpoint(high);
+        }
+        low == end && !is_rightmost && _bt_compare(index, key, page, HIGH_KEY) >= 0
+    }
+}
+
+/// Descends to a leaf and locks it for reading. Returns the path.
+unsafe fn search(index: Relation, key: *mut c_void, leaf: *mut Buffer) -> *mut c_void {
+    unsafe extern "C-unwind" {
+        fn _bt_search(
+            index: Relation,
+            #[cfg(not(feature = "pg15"))] table_for_writes: Relation,
+            key: *mut c_void,
+            leaf: *mut Buffer,
+            access: c_int,
+            #[cfg(any(feature = "pg15", feature = "pg16"))] snapshot: pg_sys::Snapshot,
+        ) -> *mut c_void;
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        _bt_search(
+            index,
+            #[cfg(not(feature = "pg15"))]
+            null_mut(),
+            key,
+            leaf,
+            pg_sys::BUFFER_LOCK_SHARE as c_int,
+            #[cfg(any(feature = "pg15", feature = "pg16"))]
+            null_mut(),
+        )
+    }
+}
