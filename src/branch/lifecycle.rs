@@ -23,7 +23,7 @@ pub fn hold(branch: &Branch, allowed: &[Status]) -> claim::Held {
 
 pub fn leave_if_in(branch: &Branch) {
     if session::is_in(branch) {
-        session::leave(false);
+        session::leave_ended(branch);
     }
 }
 

@@ -4,7 +4,7 @@ use super::errors::{not_found, not_open};
 use super::record::{Branch, BranchId, Content, FINISHED_HINT, MAIN, Status, is_main};
 use super::{claim, rights};
 use crate::pg::backend::{self, Local};
-use crate::pg::{Oid, identity, settings, text};
+use crate::pg::{Code, Error, Oid, identity, settings, text, two_phase};
 use std::cell::{Cell, RefCell};
 use std::ffi::CStr;
 use std::rc::Rc;
@@ -155,6 +155,19 @@ pub fn enter(branch: &Branch, local: bool) {
 pub fn leave(local: bool) {
     let set = if local { settings::set_for_transaction } else { settings::set_for_session };
     set("ramal.branch", MAIN);
+}
+
+/// Returns to main from a branch that this transaction has ended, for as long as the session had chosen it.
+pub fn leave_ended(branch: &Branch) {
+    let local = settings::after_commit(SETTING) != branch.name;
+    leave(local);
+    // Postgres keeps a prepared transaction's settings, and tells this session nothing of its rollback.
+    if !local {
+        let message =
+            "unsupported: cannot PREPARE a transaction that has ended its session's branch";
+        let hint = "Leave the branch first, with SELECT ramal_checkout('main').";
+        two_phase::forbid(Error::new(Code::UNSUPPORTED, message).hint(hint));
+    }
 }
 
 pub fn is_in(branch: &Branch) -> bool {

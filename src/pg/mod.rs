@@ -28,6 +28,7 @@ pub mod shared;
 pub mod spi;
 pub mod text;
 pub mod tuple;
+pub mod two_phase;
 pub mod utility;
 pub mod utility_hook;
 pub mod value;

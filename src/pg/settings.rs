@@ -89,6 +89,23 @@ pub fn set_for_good(name: &str, value: &str) {
     }
 }
 
+/// The value that a string setting will have once the transaction has committed.
+pub fn after_commit(name: &CStr) -> String {
+    use pg_sys::GucStackState::{GUC_SET, GUC_SET_LOCAL};
+    // SAFETY: the strings on a setting's stack live until their level ends.
+    unsafe {
+        let setting = &*compat::find_setting(name.as_ptr()).cast::<pg_sys::config_string>();
+        let (mut value, mut level) = (*setting.variable, setting.gen_.stack);
+        while let Some(saved) = level.as_ref().filter(|saved| saved.state != GUC_SET) {
+            (value, level) = match saved.state {
+                GUC_SET_LOCAL => (saved.masked.val.stringval, std::ptr::null_mut()),
+                _ => (saved.prior.val.stringval, saved.prev),
+            };
+        }
+        text::from_server(value)
+    }
+}
+
 /// Defines a string that any user can set and that is reported to the client. `check` may refuse a value with a
 /// message and a hint. `assigned` hears of every change, those of a rollback too, and must not fail.
 pub fn define_reported<H: Hooks>(

@@ -9,6 +9,7 @@ mod cleanup;
 mod escalation;
 mod fork;
 mod guards;
+mod leaving;
 mod log;
 mod lookups;
 mod migrations;
