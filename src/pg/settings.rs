@@ -179,7 +179,7 @@ pub fn for_each_custom(anchor: &CStr, mut visit: impl FnMut(&CStr, &CStr)) {
                 && (*setting).source > GucSource::PGC_S_FILE
             {
                 let value = *(*setting.cast::<pg_sys::config_string>()).variable;
-                if !value.is_null() && *value != 0 {
+                if !value.is_null() {
                     visit(CStr::from_ptr((*setting).name), CStr::from_ptr(value));
                 }
             }

@@ -23,6 +23,7 @@ mod rights;
 mod savepoints;
 mod scans;
 mod sessions;
+mod settings;
 mod stale;
 mod storage;
 mod triggers;

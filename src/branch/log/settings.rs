@@ -80,13 +80,15 @@ pub fn apply(content: Content, id: i64, search_path: Option<&str>) {
     }
 }
 
-/// The custom ones only.
+/// Of the custom ones that had a value.
 pub fn names(content: Content) -> BTreeSet<String> {
     let stored = schema::get().settings.read();
     let mut rows = stored.matching(View::now(), &[content.to_sql()]);
     let mut names = BTreeSet::new();
     while let Some(row) = rows.forward() {
-        names.extend(row.read::<Vec<String>>(2).into_iter().skip(STANDARD.len()).step_by(2));
+        let texts: Vec<String> = row.read(2);
+        let pairs = texts[STANDARD.len()..].chunks(2).filter(|pair| !pair[1].is_empty());
+        names.extend(pairs.map(|pair| pair[0].clone()));
     }
     names
 }
