@@ -11,13 +11,9 @@ use std::collections::BTreeSet;
 use std::ffi::CStr;
 
 /// Stored first, by position. The custom ones follow as names and values in turn.
-const STANDARD: [&CStr; 5] = [
-    c"search_path",
-    c"TimeZone",
-    c"DateStyle",
-    c"default_text_search_config",
-    c"session_replication_role",
-];
+const STANDARD: [&CStr; 5] =
+    [c"search_path", c"TimeZone", c"DateStyle", c"default_text_search_config", REPLICATION_ROLE];
+const REPLICATION_ROLE: &CStr = c"session_replication_role";
 
 /// A branch, texts that each end in a zero byte, and the id that they are stored under.
 type Stored = (Content, Vec<u8>, i64);
@@ -51,18 +47,25 @@ pub fn capture(content: Content) -> i64 {
     id
 }
 
+fn load(content: Content, id: i64) -> Vec<String> {
+    let stored = schema::get().settings.read();
+    let mut rows = stored.matching(View::now(), &[content.to_sql(), id.to_sql()]);
+    rows.forward().expect("the settings of an unfinished branch").read(2)
+}
+
+/// Whether they fire the triggers of a replica, in place of the ordinary ones.
+pub fn are_a_replicas(content: Content, id: i64) -> bool {
+    let mut settings = STANDARD.into_iter().zip(load(content, id));
+    settings.any(|(name, value)| name == REPLICATION_ROLE && value == "replica")
+}
+
 /// Takes on a logged statement's settings, and none of the session's own custom ones, until the scope ends.
 /// `search_path` takes the place of the statement's.
 pub fn apply(content: Content, id: i64, search_path: Option<&str>) {
     let mut own = Vec::new();
     settings::for_each_custom(session::SETTING, |name, _| own.push(text::decode(name.to_bytes())));
     own.iter().for_each(|name| settings::reset_custom(name));
-    let stored = schema::get().settings.read();
-    let texts: Option<Vec<String>> = stored
-        .matching(View::now(), &[content.to_sql(), id.to_sql()])
-        .forward()
-        .map(|row| row.read(2));
-    let texts = texts.expect("the settings of an unfinished branch");
+    let texts = load(content, id);
     let (standard, custom) = texts.split_at(STANDARD.len());
     for (name, value) in STANDARD.iter().zip(standard).skip(1) {
         settings::set_for_transaction(&text::decode(name.to_bytes()), value);

@@ -1,10 +1,10 @@
 //! Finding the rows that a replay's cascades would reach although the branch never touched them.
 
 use super::check::{Reason, StaleRow, is_written};
-use crate::branch::log::{Entry, Log, Op, Outcome, Shape};
+use crate::branch::log::{self, Entry, Log, Op, Outcome, Shape};
 use crate::branch::record::Content;
 use crate::branch::storage::Storage;
-use crate::pg::relation::{Lock, Open};
+use crate::pg::relation::{Lock, Open, Trigger};
 use crate::pg::tuple::{KeptRow, OwnedSlot, Tid, View};
 use crate::pg::value::Value;
 use crate::pg::{Oid, heap, identity, spi};
@@ -28,6 +28,8 @@ pub fn is_action(function: Oid) -> bool {
 /// A foreign key that acts on its children, seen from the parent.
 struct Action {
     op: Op,
+    /// Whether it acts only for a replica, or only for others; `None` if for both.
+    for_replica: Option<bool>,
     parent_columns: Vec<String>,
     child_columns: Vec<String>,
     child_owner: Oid,
@@ -50,13 +52,23 @@ pub fn find(content: Content, view: View, shapes: &[Shape], stale: &mut Vec<Stal
     }
     let (log, mut seen, mut tables) =
         (Log::open(content, view), FxHashSet::default(), FxHashMap::default());
+    let mut replicas = FxHashMap::default();
     log.for_each_entry(|statement, entry| {
         let op = statement.part(entry.step).1.op;
+        // The settings of a trigger's statement are not logged, and its function may have changed them.
+        let as_replica = (!statement.nested).then(|| {
+            *replicas
+                .entry(statement.settings)
+                .or_insert_with(|| log::settings::are_a_replicas(content, statement.settings))
+        });
         let actions = actions
             .get(&entry.storage.table.oid())
             .into_iter()
             .flatten()
-            .filter(|action| action.op == op && entry.outcome == Outcome::Written);
+            .filter(|action| action.op == op && entry.outcome == Outcome::Written)
+            .filter(|action| {
+                action.for_replica.zip(as_replica).is_none_or(|(only, is)| only == is)
+            });
         for (action, (relation, tid)) in actions.flat_map(|action| {
             action.children_of(entry).into_iter().map(move |child| (action, child))
         }) {
@@ -90,11 +102,16 @@ pub fn find(content: Content, view: View, shapes: &[Shape], stale: &mut Vec<Stal
 fn actions_of(parent: Oid) -> Vec<Action> {
     let triggers =
         Open::new(parent, Lock::Read).map(|parent| parent.triggers()).unwrap_or_default();
-    let action = |trigger: &crate::pg::relation::Trigger| {
+    let action = |trigger: &Trigger| {
         let op =
             if ON_DELETE.contains(&trigger.function.to_u32()) { Op::Delete } else { Op::Update };
+        let sql = "SELECT CASE tgenabled WHEN 'R' THEN true WHEN 'O' THEN false END FROM pg_trigger
+                   WHERE (tgrelid, tgconstraint, tgfoid) = ($1, $2, $3)";
+        let for_replica =
+            spi::catalog(sql).bind(parent).bind(trigger.constraint).bind(trigger.function).value();
         let read = |row: &spi::Row| Action {
             op,
+            for_replica,
             parent_columns: row.get(0),
             child_owner: row.get(1),
             children: row.get(2),
