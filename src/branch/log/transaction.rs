@@ -6,7 +6,7 @@ use crate::pg::backend::{self, Local};
 use crate::pg::heap::Heap;
 use crate::pg::tuple::View;
 use crate::pg::value::{Timestamp, ToSql};
-use crate::pg::{Code, Error, Oid, identity};
+use crate::pg::{Code, Error, Oid, faults, identity};
 use std::cell::{Cell, RefCell};
 
 /// The transaction's work in one branch.
@@ -53,7 +53,8 @@ pub fn running(content: Content) -> Option<i64> {
 }
 
 pub fn next_seq() -> i32 {
-    let seq = SEQ.get().checked_add(1).unwrap_or_else(|| {
+    let step = if faults::switched_on("costly_writes") { 1 << 24 } else { 1 };
+    let seq = SEQ.get().checked_add(step).unwrap_or_else(|| {
         Error::new(
             Code::LIMIT,
             "too_many_writes: a transaction can make 2 billion writes in branches",
