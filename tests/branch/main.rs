@@ -10,6 +10,7 @@ mod escalation;
 mod fork;
 mod guards;
 mod leaving;
+mod limits;
 mod log;
 mod lookups;
 mod migrations;

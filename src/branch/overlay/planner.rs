@@ -1,6 +1,6 @@
 //! The planner's hooks: plans for a branch track reads, send no notifications, and reckon with the branch's rows.
 
-use super::{inlining, side, tracking};
+use super::{inlining, side, tid, tracking};
 use crate::branch::record::Branch;
 use crate::branch::session::{self, Side};
 use crate::branch::storage::{Storage, Store};
@@ -8,7 +8,7 @@ use crate::branch::touched::{self, Touch};
 use crate::branch::{schema, scope};
 use crate::pg::backend::Local;
 use crate::pg::relation::Lock;
-use crate::pg::{Oid, boundary};
+use crate::pg::{Code, Error, Oid, boundary, catalog, list, spi};
 use pgrx::pg_sys::{self, Node, NodeTag, ParamListInfo, PlannedStmt, Query};
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
@@ -31,8 +31,7 @@ pub fn install() {
     // SAFETY: the library is being preloaded, so no query is running.
     unsafe {
         NEXT_PLANNER.set((&raw mut pg_sys::planner_hook).replace(Some(plan)));
-        NEXT_RELATION_INFO
-            .set((&raw mut pg_sys::get_relation_info_hook).replace(Some(add_branch_rows)));
+        NEXT_RELATION_INFO.set((&raw mut pg_sys::get_relation_info_hook).replace(Some(size_up)));
         NEXT_NEEDS_HOOK.set((&raw mut pg_sys::needs_fmgr_hook).replace(Some(must_not_be_inlined)));
     }
 }
@@ -47,7 +46,7 @@ unsafe extern "C-unwind" fn plan(
     unsafe {
         let inlined =
             session::in_branch().then(|| boundary(|| inlining::collecting(|| adapt(query))));
-        if inlined.is_none() && !crate::pg::spi::is_running_catalog_query() {
+        if inlined.is_none() && !spi::is_running_catalog_query() {
             session::note_plan_for_main();
         }
         let plan = NEXT_PLANNER.get().unwrap_or(standard_planner)(query, text, options, parameters);
@@ -115,14 +114,12 @@ unsafe extern "C-unwind" fn must_not_be_inlined(function: Oid) -> bool {
     }
 }
 
-/// A table that is tiny on main would be scanned whole for each of the many rows that a branch has put into it.
-unsafe extern "C-unwind" fn add_branch_rows(
+unsafe extern "C-unwind" fn size_up(
     root: *mut pg_sys::PlannerInfo,
     relation: Oid,
     is_parent: bool,
     info: *mut pg_sys::RelOptInfo,
 ) {
-    const ROWS_PER_PAGE: f64 = 50.0;
     // SAFETY: Postgres passes the estimate that it has just made for a locked relation.
     unsafe {
         NEXT_RELATION_INFO.get().inspect(|next| next(root, relation, is_parent, info));
@@ -130,28 +127,44 @@ unsafe extern "C-unwind" fn add_branch_rows(
             return;
         }
         boundary(|| {
-            let is_written =
-                |branch: Rc<Branch>| touched::has(branch.content, relation, Touch::Written);
-            if scope::of(relation) == scope::Scope::Table
-                && Storage::exists(relation)
-                && intended_branch().is_some_and(is_written)
-            {
-                let (info, pages) = (
-                    &mut *info,
-                    Storage::find(relation, Lock::None)
-                        .map_or(0, |storage| storage.heap(Store::Twin).table.blocks()),
-                );
-                // The twin is shared, and much of it replaces rows of main's: it matters only where it is the larger.
-                if pages > info.pages {
-                    (info.pages, info.tuples) =
-                        (pages, info.tuples.max(f64::from(pages) * ROWS_PER_PAGE));
-                    let indexes = crate::pg::list::pointers::<pg_sys::IndexOptInfo>(info.indexlist);
-                    indexes
-                        .filter(|&index| (*index).indpred.is_null())
-                        .for_each(|index| (*index).tuples = info.tuples);
-                }
-                info.allvisfrac = 0.0;
+            if scope::of(relation) == scope::Scope::Table {
+                refuse_if_too_large(relation, (*info).pages);
+                add_branch_rows(relation, &mut *info);
             }
         });
     }
+}
+
+/// A row in a later block would be taken for one in an earlier block, as the high bits of an address are tags.
+fn refuse_if_too_large(table: Oid, blocks: u32) {
+    if blocks > tid::MAX_BLOCKS {
+        let name = catalog::relation_name(table);
+        let message =
+            format!("table_too_large: {name} has more than 8 TB, the most that a branch can cover");
+        Error::new(Code::LIMIT, message)
+            .hint("Partition the table: the limit is for each partition.")
+            .raise();
+    }
+}
+
+/// A table that is tiny on main would be scanned whole for each of the many rows that a branch has put into it.
+fn add_branch_rows(table: Oid, info: &mut pg_sys::RelOptInfo) {
+    const ROWS_PER_PAGE: f64 = 50.0;
+    let is_written = |branch: Rc<Branch>| touched::has(branch.content, table, Touch::Written);
+    if !Storage::exists(table) || !intended_branch().is_some_and(is_written) {
+        return;
+    }
+    let pages = Storage::find(table, Lock::None)
+        .map_or(0, |storage| storage.heap(Store::Twin).table.blocks());
+    // The twin is shared, and much of it replaces rows of main's: it matters only where it is the larger.
+    if pages > info.pages {
+        (info.pages, info.tuples) = (pages, info.tuples.max(f64::from(pages) * ROWS_PER_PAGE));
+        // SAFETY: the list holds the planner's own descriptions of the table's indexes.
+        unsafe {
+            list::pointers::<pg_sys::IndexOptInfo>(info.indexlist)
+                .filter(|&index| (*index).indpred.is_null())
+                .for_each(|index| (*index).tuples = info.tuples);
+        }
+    }
+    info.allvisfrac = 0.0;
 }
