@@ -3,7 +3,7 @@
 use super::backend::Local;
 use super::function::Call;
 use super::utility_hook::{self, Invocation};
-use super::{Oid, boundary, identity, list, text};
+use super::{Oid, boundary, compat, identity, list, text};
 use pgrx::pg_sys::{self, Node, NodeTag, ObjectAccessType, ObjectType};
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
@@ -104,15 +104,7 @@ unsafe fn database_needed_alone(statement: *mut Node) -> Option<Oid> {
         };
         let database =
             Some(pg_sys::get_database_oid(name, true)).filter(|&found| found != Oid::INVALID)?;
-        #[cfg(feature = "pg15")]
-        let is_owner = pg_sys::pg_database_ownercheck(database, identity::current_user());
-        #[cfg(not(feature = "pg15"))]
-        let is_owner = pg_sys::object_ownercheck(
-            pg_sys::DatabaseRelationId,
-            database,
-            identity::current_user(),
-        );
-        is_owner.then_some(database)
+        compat::owns_database(identity::current_user(), database).then_some(database)
     }
 }
 

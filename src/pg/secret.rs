@@ -5,7 +5,7 @@
 //!
 //! Every role can read what `ALTER DATABASE … SET` stores, so there a secret is sealed with a key of the cluster.
 
-use super::{identity, list, text};
+use super::{compat, identity, list, text};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use openssl::symm::{Cipher, decrypt_aead, encrypt_aead};
 use pgrx::pg_sys::{self, GucContext, GucSource, NodeTag};
@@ -90,10 +90,7 @@ unsafe extern "C-unwind" fn hide(
         if length == 0 {
             return true;
         }
-        #[cfg(feature = "pg15")]
-        let secret = libc::malloc(length + 1);
-        #[cfg(not(feature = "pg15"))]
-        let secret = super::boundary(|| pg_sys::guc_malloc(pg_sys::LOG as _, length + 1));
+        let secret = super::boundary(|| compat::allocate_for_setting(length + 1));
         if !secret.is_null() {
             *extra = libc::strcpy(secret.cast(), given.as_ptr()).cast();
         }

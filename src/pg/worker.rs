@@ -1,7 +1,7 @@
 //! Background workers: starting them, their transactions, their sleep, and helper threads.
 
 use super::value::FromSql;
-use super::{Datum, Oid, settings, text};
+use super::{Datum, Oid, compat, settings, text};
 use pgrx::bgworkers::{BackgroundWorkerBuilder, BgWorkerStartTime};
 use pgrx::pg_sys::{self, GucContext, GucSource, panic::CaughtError};
 use std::ffi::c_int;
@@ -12,11 +12,6 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::time::Duration;
 
 const HELPER: &str = "ramal helper";
-
-// pg_sys has this only inside a guard, which cannot be a signal handler.
-unsafe extern "C-unwind" {
-    fn SignalHandlerForConfigReload(signal: c_int);
-}
 
 /// Exports the main function of a worker. Its argument is an OID.
 macro_rules! worker_main {
@@ -65,14 +60,10 @@ pub fn database() -> Oid {
 /// Connects as the bootstrap superuser, even where connections are not allowed. With an invalid OID, only shared
 /// catalogs can be read.
 pub fn connect(database: Oid) {
-    // SAFETY: the start-up sequence of a worker, with the handlers of an ordinary backend.
+    compat::die_on_sigterm();
+    compat::note_sighup();
+    // SAFETY: the start-up sequence of a worker.
     unsafe {
-        #[cfg(not(feature = "pg18"))]
-        use pg_sys::pqsignal;
-        #[cfg(feature = "pg18")]
-        use pg_sys::pqsignal_be as pqsignal;
-        super::compat::die_on_sigterm();
-        pqsignal(libc::SIGHUP, Some(SignalHandlerForConfigReload));
         pg_sys::BackgroundWorkerUnblockSignals();
         pg_sys::BackgroundWorkerInitializeConnectionByOid(
             database,

@@ -1,0 +1,15 @@
+//! What differs between Postgres 15 and 18, behind one signature each.
+
+mod process;
+mod queries;
+mod relations;
+mod rights;
+mod scans;
+mod settings;
+
+pub use process::*;
+pub use queries::*;
+pub use relations::*;
+pub use rights::*;
+pub use scans::*;
+pub use settings::*;

@@ -1,0 +1,37 @@
+//! A process's signals and locks.
+
+use pgrx::pg_sys;
+use std::ffi::c_int;
+
+#[cfg(not(feature = "pg18"))]
+use pg_sys::pqsignal;
+#[cfg(feature = "pg18")]
+use pg_sys::pqsignal_be as pqsignal;
+
+pub fn lock_is_mine(tag: &pg_sys::LOCKTAG, mode: c_int) -> bool {
+    // SAFETY: a lookup in the backend's own table of locks.
+    unsafe {
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
+        return pg_sys::LockHeldByMe(tag, mode);
+        #[cfg(not(any(feature = "pg15", feature = "pg16")))]
+        return pg_sys::LockHeldByMe(tag, mode, false);
+    }
+}
+
+// pg_sys has these only inside a guard, which cannot be a signal handler.
+unsafe extern "C-unwind" {
+    fn die(signal: c_int);
+    fn SignalHandlerForConfigReload(signal: c_int);
+}
+
+/// Has SIGTERM end the process at the next safe point, as in a backend.
+pub fn die_on_sigterm() {
+    // SAFETY: installs Postgres's own handler.
+    unsafe { pqsignal(libc::SIGTERM, Some(die)) };
+}
+
+/// Has SIGHUP set `ConfigReloadPending`, as in a backend.
+pub fn note_sighup() {
+    // SAFETY: installs Postgres's own handler.
+    unsafe { pqsignal(libc::SIGHUP, Some(SignalHandlerForConfigReload)) };
+}
