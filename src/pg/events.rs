@@ -1,12 +1,13 @@
 //! Commands that concern a database's background worker, and renames that concern its mappings.
 
+use super::access_hook::{self, Access};
 use super::backend::Local;
 use super::function::Call;
 use super::utility_hook::{self, Invocation};
 use super::{Oid, boundary, compat, identity, list, text};
 use pgrx::pg_sys::{self, Node, NodeTag, ObjectAccessType, ObjectType};
 use std::cell::Cell;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::CStr;
 
 /// Each comes once the caller is known to have the right, and before Postgres looks for other connections.
 pub enum Event {
@@ -22,15 +23,11 @@ pub enum Event {
 const DB_ROLE_SETTING: Oid = Oid::from_u32(2964);
 
 static LISTENER: Local<Cell<fn(Event)>> = Local::cell(drop);
-static NEXT_ACCESS: Local<Cell<pg_sys::object_access_hook_type>> = Local::cell(None);
 
 /// Call once, while the library is being preloaded.
 pub fn listen(listener: fn(Event)) {
     LISTENER.set(listener);
-    // SAFETY: the postmaster has one thread, and the hook calls the one that it replaces.
-    unsafe {
-        NEXT_ACCESS.set((&raw mut pg_sys::object_access_hook).replace(Some(on_object_access)));
-    }
+    access_hook::watch(on_access);
     utility_hook::watch(on_utility);
 }
 
@@ -38,30 +35,19 @@ fn tell(event: Event) {
     boundary(|| LISTENER.get()(event));
 }
 
-unsafe extern "C-unwind" fn on_object_access(
-    access: ObjectAccessType::Type,
-    class: Oid,
-    object: Oid,
-    part: c_int,
-    argument: *mut c_void,
-) {
-    if let Some(next) = NEXT_ACCESS.get() {
-        // SAFETY: passes the call on as it came.
-        unsafe { next(access, class, object, part, argument) }
-    }
-    match (access, class) {
+fn on_access(access: &Access) {
+    let object = access.object;
+    match (access.kind, access.class) {
         (ObjectAccessType::OAT_DROP, pg_sys::DatabaseRelationId) => {
             tell(Event::DroppingDatabase(object))
         }
         (ObjectAccessType::OAT_DROP, pg_sys::ExtensionRelationId) => {
             tell(Event::DroppingExtension(object))
         }
-        (ObjectAccessType::OAT_POST_ALTER, DB_ROLE_SETTING) => {
-            // SAFETY: this is the argument of a post-alter event; here it names the role.
-            let role = unsafe { (*argument.cast::<pg_sys::ObjectAccessPostAlter>()).auxiliary_id };
-            if [Oid::INVALID, identity::OWNER].contains(&role) {
-                tell(Event::SettingsAltered(object));
-            }
+        (_, DB_ROLE_SETTING)
+            if matches!(access.second_id(), Some(Oid::INVALID | identity::OWNER)) =>
+        {
+            tell(Event::SettingsAltered(object))
         }
         _ => {}
     }

@@ -1,5 +1,6 @@
 //! Safe wrappers over `pg_sys`, and every difference between major versions.
 
+pub mod access_hook;
 pub mod backend;
 pub mod catalog;
 pub mod column;

@@ -1,19 +1,17 @@
-//! Notes which relations a DDL statement changes, so that their storage can follow; and refuses the functions that
-//! write outside any table.
+//! Notes which relations a DDL statement changes, so that their storage can follow.
 
 use super::side;
-use crate::branch::errors::{denied, unsupported};
+use crate::branch::schema;
 use crate::branch::storage::follow::{self, Migration};
-use crate::branch::{confinement, schema, session, storage};
+use crate::pg::access_hook::{self, Access};
 use crate::pg::backend::{self, Event, Local, Subtransaction};
 use crate::pg::ddl::Retyping;
 use crate::pg::relation::Open;
 use crate::pg::utility::Utility;
-use crate::pg::{Oid, boundary, catalog, identity};
+use crate::pg::{Oid, boundary, catalog};
 use pgrx::pg_sys::{self, ObjectAccessType};
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_void};
 
 enum Change {
     Altered,
@@ -26,110 +24,21 @@ enum Change {
 static CHANGES: Local<RefCell<Vec<(Subtransaction, Oid, Change)>>> = Local::new(Vec::new());
 /// The DDL statements that are running.
 static DDL: Local<RefCell<Vec<Subtransaction>>> = Local::new(Vec::new());
-static NEXT: Local<Cell<pg_sys::object_access_hook_type>> = Local::cell(None);
 
 pub fn install() {
-    // SAFETY: the library is being preloaded, so no statement is running.
-    NEXT.set(unsafe { (&raw mut pg_sys::object_access_hook).replace(Some(on_access)) });
+    access_hook::watch(on_access);
 }
 
-unsafe extern "C-unwind" fn on_access(
-    access: ObjectAccessType::Type,
-    class: Oid,
-    object: Oid,
-    column: c_int,
-    argument: *mut c_void,
-) {
-    // SAFETY: passes on what Postgres passed.
-    NEXT.get().inspect(|next| unsafe { next(access, class, object, column, argument) });
-    let changes = [
-        ObjectAccessType::OAT_POST_CREATE,
-        ObjectAccessType::OAT_POST_ALTER,
-        ObjectAccessType::OAT_DROP,
-        ObjectAccessType::OAT_TRUNCATE,
-    ];
-    if class == pg_sys::RelationRelationId && changes.contains(&access) {
-        boundary(|| protect_main(object));
-    }
-    match access {
-        ObjectAccessType::OAT_FUNCTION_EXECUTE
-            if !catalog::is_builtin(object) || WRITING_FUNCTIONS.contains(&object.to_u32()) =>
-        {
-            boundary(|| check_function(object))
-        }
-        ObjectAccessType::OAT_NAMESPACE_SEARCH if !DDL.borrow().is_empty() => {
-            boundary(|| protect_store(object))
-        }
-        ObjectAccessType::OAT_POST_CREATE
-        | ObjectAccessType::OAT_POST_ALTER
-        | ObjectAccessType::OAT_DROP
-            if class == pg_sys::RelationRelationId =>
-        {
-            boundary(|| note(access, object, column as i16))
-        }
-        _ => {}
-    }
+pub fn is_running_ddl() -> bool {
+    !DDL.borrow().is_empty()
 }
 
-/// Those that change a sequence, a large object or the WAL; and `pg_notify`, where no plan has replaced it.
-const WRITING_FUNCTIONS: [u32; 15] = [
-    1576,
-    1765,
-    715,
-    764,
-    767,
-    955,
-    957,
-    964,
-    1004,
-    3172,
-    3457,
-    3460,
-    3577,
-    3578,
-    pg_sys::F_PG_NOTIFY,
-];
-
-fn check_function(function: Oid) {
-    let name = || catalog::function_name(function).unwrap_or_default();
-    if !catalog::is_builtin(function) {
-        // It may have been installed after the role was confined.
-        if confinement::applies() && name().starts_with("dblink") {
-            confinement::refuse("open another connection");
-        }
-    } else if crate::pg::spi::is_running_catalog_query() {
-        // ramal numbers its branches with `setval`.
-    } else if session::in_branch() {
-        unsupported(&format!("calling {}", name())).raise();
-    } else if function.to_u32() != pg_sys::F_PG_NOTIFY {
-        confinement::refuse(&format!("call {}", name()));
-    }
-}
-
-/// Stops what the utility hook could not foresee, such as an explained EXECUTE of a SELECT INTO.
-fn protect_main(relation: Oid) {
-    let is_lasting = || Open::pin(relation).is_some_and(|relation| !relation.is_temporary());
-    if !storage::is_maintaining()
-        && (session::in_branch() || confinement::applies())
-        && is_lasting()
+fn on_access(access: &Access) {
+    use ObjectAccessType::{OAT_DROP, OAT_POST_ALTER, OAT_POST_CREATE};
+    if access.class == pg_sys::RelationRelationId
+        && matches!(access.kind, OAT_POST_CREATE | OAT_POST_ALTER | OAT_DROP)
     {
-        if session::in_branch() {
-            unsupported("creating or changing a lasting relation").raise();
-        }
-        confinement::refuse("create or change a lasting relation");
-    }
-}
-
-/// A table's owner owns its stores too, and `pg_read_all_data` would let that role name them.
-fn protect_store(searched: Oid) {
-    if schema::find().is_some_and(|schema| schema.store == searched)
-        && !identity::is_superuser(identity::current_user())
-    {
-        denied(
-            "only ramal changes the tables in ramal_store",
-            "Change the table itself; its storage follows.",
-        )
-        .raise();
+        boundary(|| note(access.kind, access.object, access.column));
     }
 }
 

@@ -1,5 +1,7 @@
 //! Statements other than queries: which of them a branch allows, and a confined role on main.
 
+mod objects;
+
 use super::describe::Logged;
 use super::{executor, migration, prepare, reads, side, steering, table, writing};
 use crate::branch::errors::{denied, unsupported};
@@ -7,15 +9,15 @@ use crate::branch::log::{Op, Part, recorder};
 use crate::branch::record::{Branch, Status};
 use crate::branch::session::{self, Side};
 use crate::branch::{claim, confinement, storage};
-use crate::pg::backend;
 use crate::pg::relation::{Lock, Open};
 use crate::pg::tuple::{self, View};
 use crate::pg::utility::{Kind, Utility};
 use crate::pg::utility_hook::{self, Invocation};
-use crate::pg::{Oid, boundary, constraints, identity};
+use crate::pg::{Oid, access_hook, backend, boundary, constraints, identity};
 
 pub fn install() {
     utility_hook::watch(process);
+    access_hook::watch(objects::on_access);
 }
 
 unsafe fn process(invocation: Invocation) {
