@@ -4,42 +4,32 @@
 //! deleted or changed is put back, as far as they have not done so themselves. Rows that triggers added, such as an
 //! audit trail's, stay. Each row is expected on main as the merge left it, so a later change makes the revert stale.
 
+mod rows;
+
 use super::check::is_written;
 use super::failure;
 use super::statement::{Finder, Planned, Running, row_is_missing};
 use crate::branch::diff::Diff;
-use crate::branch::errors::{outrun, unsupported};
-use crate::branch::log::{self, Log, Op, transaction};
+use crate::branch::errors::outrun;
+use crate::branch::log::{self, Op, transaction};
 use crate::branch::overlay::steering::Replaying;
 use crate::branch::record::{Branch, Content, Status, set_problem};
 use crate::branch::session::Side;
-use crate::branch::storage::{ABSENT, NESTED, Storage, Store};
+use crate::branch::storage::{ABSENT, NESTED, Store};
 use crate::branch::{fingerprint, overlay, touched};
 use crate::pg::column::Column;
 use crate::pg::feed::{Subject, Write};
 use crate::pg::memory::Scratch;
 use crate::pg::relation::{Lock, Open};
-use crate::pg::tuple::{KeptRow, Row, Snapshot, Tid, View};
-use crate::pg::value::{Jsonb, Value};
+use crate::pg::tuple::{Row, Snapshot, View};
+use crate::pg::value::Jsonb;
 use crate::pg::{
     Code, Error, Oid, catalog, check_for_interrupts, constraints, identity, settings, spi,
     subtransaction,
 };
-use rustc_hash::{FxHashMap, FxHashSet};
+use rows::{Landed, landed_rows, root};
+use rustc_hash::FxHashMap;
 use std::rc::Rc;
-
-/// One row's landed change.
-struct Landed {
-    storage: Rc<Storage>,
-    before: Option<KeptRow>,
-    after: Option<KeptRow>,
-    nested: bool,
-    /// For an update, the columns that it changed.
-    changed: Vec<Column>,
-    /// Main has moved on from it, so it is left alone.
-    abandoned: bool,
-    is_left_to_triggers: bool,
-}
 
 pub fn revert(merged: &Branch, name: Option<String>) -> Rc<Branch> {
     merged.require(&[Status::Merged]);
@@ -82,7 +72,8 @@ pub fn revert(merged: &Branch, name: Option<String>) -> Rc<Branch> {
 /// The caller, unless undoing would run code that the branch's owner controls with a reviewer's rights.
 fn undoing_role(merged: &Branch) -> Oid {
     let sql = "SELECT EXISTS (SELECT FROM pg_class WHERE oid = ANY ($2) AND pg_has_role($1, relowner, 'MEMBER'))
-                   OR EXISTS (SELECT FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE tgrelid = ANY ($2) AND pg_has_role($1, proowner, 'MEMBER'))";
+                   OR EXISTS (SELECT FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
+                              WHERE tgrelid = ANY ($2) AND pg_has_role($1, proowner, 'MEMBER'))";
     let tables: Vec<Oid> = touched::written(merged.changes())
         .into_iter()
         .flat_map(catalog::with_all_ancestors)
@@ -149,96 +140,6 @@ fn expect_side_effects(merged: &Branch, revert: &Branch, rows: &[Landed], view: 
         {
             fingerprint::keep(storage, revert.content, ABSENT | NESTED, before);
         }
-    });
-}
-
-fn root(storage: &Storage) -> Oid {
-    catalog::with_ancestors(storage.table.oid())[0]
-}
-
-/// Latest first.
-fn landed_rows(merged: &Branch, view: View) -> Vec<Landed> {
-    let mut rows = Vec::new();
-    Diff::of(merged, view).for_each(|change| {
-        if change.nested && change.before.is_none() {
-            return;
-        }
-        if !change.storage.has_key() {
-            unsupported(&format!(
-                "reverting a change to {}, which has no key,",
-                change.storage.table.name()
-            ))
-            .hint("Undo it by hand on main.")
-            .raise();
-        }
-        let [before, after] = [change.before, change.after]
-            .map(|row| row.map(|row| KeptRow::new(*change.storage.table, row)));
-        rows.push(Landed {
-            storage: change.storage.clone(),
-            before,
-            after,
-            nested: change.nested,
-            changed: Vec::new(),
-            abandoned: false,
-            is_left_to_triggers: false,
-        });
-    });
-    join_key_changes(merged, view, &mut rows);
-    for row in &mut rows {
-        let sides = row.before.as_ref().zip(row.after.as_ref());
-        row.changed = sides
-            .into_iter()
-            .flat_map(|(before, after)| row.storage.differences(before, after))
-            .cloned()
-            .collect();
-    }
-    rows.reverse();
-    rows
-}
-
-/// A change of key landed as a deleted row and a created one. Undone as such, it would cascade as a delete.
-fn join_key_changes(merged: &Branch, view: View, rows: &mut Vec<Landed>) {
-    let identity = |storage: &Storage, row: &[Value]| {
-        let key = storage
-            .key_columns()
-            .filter_map(|column| Some(column.bytes(&row[column.position]?).to_vec()));
-        (root(storage), key.collect::<Vec<_>>())
-    };
-    let mut origins = FxHashMap::default();
-    Log::open(merged.content, view).for_each_entry(|statement, entry| {
-        if statement.part(entry.step).1.op == Op::Update
-            && entry.storage.compare_keys(entry.old(), entry.written()).is_ne()
-        {
-            let old = identity(&entry.storage, entry.old());
-            let origin = origins.remove(&old).unwrap_or(old);
-            origins.insert(identity(&entry.storage, entry.written()), origin);
-        }
-    });
-    let deleted =
-        rows.iter().enumerate().filter(|(_, row)| row.after.is_none() && !origins.is_empty());
-    let deleted: FxHashMap<_, usize> = deleted
-        .filter_map(|(at, row)| Some((identity(&row.storage, row.before.as_ref()?), at)))
-        .collect();
-    for at in 0..rows.len() {
-        let created =
-            rows[at].after.as_ref().filter(|_| rows[at].before.is_none() && !deleted.is_empty());
-        if let Some(&origin) = created
-            .and_then(|created| deleted.get(origins.get(&identity(&rows[at].storage, created))?))
-        {
-            let before = rows[origin].before.take().map(|before| {
-                KeptRow::new(
-                    *rows[at].storage.table,
-                    &rows[at].storage.reshaped(&rows[origin].storage, &before),
-                )
-            });
-            rows[at].before = before;
-        }
-    }
-    // A row that a cascade gave a new key is left to the cascade.
-    let moved: FxHashSet<_> = origins.into_values().collect();
-    rows.retain(|row| match (&row.before, &row.after) {
-        (Some(before), None) => !row.nested || !moved.contains(&identity(&row.storage, before)),
-        (before, after) => before.is_some() || after.is_some(),
     });
 }
 
@@ -375,19 +276,4 @@ fn undo(rows: &[&Landed]) {
         });
     }
     running.finish();
-}
-
-impl Landed {
-    /// Under the key that the merge left it with, or under its old one once that has been restored.
-    fn find(&self, finder: &mut Finder) -> Option<Tid> {
-        [&self.after, &self.before]
-            .into_iter()
-            .flatten()
-            .find_map(|row| finder.find(&self.storage, row).map(|(tid, _)| tid))
-    }
-
-    /// A row with the key that it has now.
-    fn subject(&self) -> &[Value] {
-        self.after.as_ref().or(self.before.as_ref()).expect("a row on one side")
-    }
 }

@@ -1,67 +1,14 @@
-//! Ending a branch's time as an open one, other than by a merge: discarding, proposing and rejecting it.
+//! Who may decide a proposal, and the digest that says which one was reviewed.
 
-use super::errors::denied;
-use super::log::{Log, Op};
-use super::record::{Branch, Status, check_note};
-use super::report::{for_each_write, reading};
-use super::{claim, cleanup, diff::Diff, overlay, rights, session};
+use crate::branch::diff::Diff;
+use crate::branch::errors::denied;
+use crate::branch::log::{Log, Op};
+use crate::branch::record::Branch;
+use crate::branch::report::{for_each_write, reading};
+use crate::branch::rights;
 use crate::pg::tuple::View;
-use crate::pg::{Oid, backend, identity, spi};
+use crate::pg::{Oid, identity, spi};
 use sha2::{Digest, Sha256};
-
-/// Claims the branch for this transaction, and ends the transaction's own work in it.
-pub fn hold(branch: &Branch, allowed: &[Status]) -> claim::Held {
-    let branch = claim::take(branch);
-    branch.require(allowed);
-    if overlay::is_active_in(&branch) {
-        overlay::settle();
-        overlay::step_aside();
-    }
-    backend::next_command();
-    branch
-}
-
-pub fn leave_if_in(branch: &Branch) {
-    if session::is_in(branch) {
-        session::leave_ended(branch);
-    }
-}
-
-pub fn discard(branch: &Branch) {
-    let branch = hold(branch, &[Status::Open, Status::Proposed]);
-    cleanup::erase(branch.content);
-    branch.finish(Status::Discarded, None, false);
-    leave_if_in(&branch);
-}
-
-pub fn propose(branch: &Branch, reason: Option<&str>) -> String {
-    let branch = hold(branch, &[Status::Open]);
-    check_note("reason", reason);
-    let digest = digest(&branch);
-    let sql = "UPDATE ramal.branch SET status = 'proposed', digest = $2, proposed_by = $3, proposer_login = $4, proposed_at = now(), proposal_reason = $5 WHERE id = $1";
-    branch.update(sql, |query| {
-        query
-            .bind(&digest)
-            .bind(identity::current_user())
-            .bind(identity::session_user())
-            .bind(reason)
-    });
-    leave_if_in(&branch);
-    digest
-}
-
-pub fn withdraw(branch: &Branch) {
-    let sql = "UPDATE ramal.branch SET status = 'open', digest = NULL, proposed_by = NULL, proposer_login = NULL, proposed_at = NULL, proposal_reason = NULL WHERE id = $1";
-    hold(branch, &[Status::Proposed]).update(sql, |query| query);
-}
-
-pub fn reject(branch: &Branch, reason: Option<&str>) {
-    require_reviewer(branch);
-    let branch = hold(branch, &[Status::Proposed]);
-    cleanup::after_finishing(branch.content, true);
-    branch.finish(Status::Rejected, reason, false);
-    leave_if_in(&branch);
-}
 
 /// Changing roles within one login does not make a second person, unless a superuser is trying things out.
 pub fn require_reviewer(branch: &Branch) {
@@ -73,7 +20,8 @@ pub fn require_reviewer(branch: &Branch) {
         )
         .raise();
     }
-    let sql = "SELECT proposed_by::oid, proposer_login::oid FROM ramal.branch WHERE id = $1 AND proposed_by IS NOT NULL";
+    let sql = "SELECT proposed_by::oid, proposer_login::oid FROM ramal.branch
+               WHERE id = $1 AND proposed_by IS NOT NULL";
     let proposers =
         spi::catalog(sql).bind(branch.id.0).first(|row| [row.get::<Oid>(0), row.get(1)]);
     let is_proposer = |[role, first_login]: [Oid; 2]| {
@@ -126,7 +74,7 @@ pub fn require_full_view(branch: &Branch) {
 }
 
 /// Covers all that a replay goes by. Settings go in by their id, as a digest of a secret could be guessed.
-fn digest(branch: &Branch) -> String {
+pub fn digest(branch: &Branch) -> String {
     let (log, mut hasher) = (Log::open(branch.content, View::now()), Sha256::new());
     let mut add = |bytes: &[u8]| {
         [&bytes.len().to_le_bytes()[..], bytes].iter().for_each(|bytes| hasher.update(bytes))
