@@ -30,6 +30,10 @@ fn to_read(call: &Call) -> Rc<Branch> {
     rights::readable(&call.argument::<String>(0))
 }
 
+fn optional_text(call: &Call, index: usize) -> Option<String> {
+    call.argument(index)
+}
+
 fn require_writable() {
     if backend::is_read_only() {
         Error::new(
@@ -98,7 +102,8 @@ sql_functions! {
     fn ramal_begin(call) {
         require_writable();
         let metadata = call.argument::<Option<Jsonb>>(1).unwrap_or_else(|| Jsonb("{}".to_owned()));
-        entered_if(call.argument(3), &Branch::create(call.argument(0), metadata, call.argument(2), None))
+        let branch = Branch::create(call.argument(0), metadata, call.argument(2), None);
+        entered_if(call.argument(3), &branch)
     }
 
     fn ramal_checkout(call) {
@@ -130,12 +135,16 @@ sql_functions! {
     }
 
     fn ramal_show(call) {
-        let max_rows = u64::try_from(call.argument::<i32>(1)).unwrap_or_else(|_| bad_argument("max_rows is negative", "Pass 0 for the totals alone.").raise());
-        call.rows(|emit| show::lines(&to_read(call), max_rows).iter().for_each(|line| emit(&[line.to_sql()])))
+        let max_rows = u64::try_from(call.argument::<i32>(1)).unwrap_or_else(|_| {
+            bad_argument("max_rows is negative", "Pass 0 for the totals alone.").raise()
+        });
+        let lines = show::lines(&to_read(call), max_rows);
+        call.rows(|emit| lines.iter().for_each(|line| emit(&[line.to_sql()])))
     }
 
     fn ramal_claim(call) {
-        claim::keep(lifecycle::hold(&to_change(call, rights::readable), &[Status::Open, Status::Proposed]));
+        let branch = to_change(call, rights::readable);
+        claim::keep(lifecycle::hold(&branch, &[Status::Open, Status::Proposed]));
         void()
     }
 
@@ -158,13 +167,15 @@ sql_functions! {
     }
 
     fn ramal_rebase(call) {
-        let prefer = call.argument::<Option<String>>(1).map(|prefer| choice("prefer", &prefer, &[("main", Prefer::Main), ("branch", Prefer::Branch)]));
+        let sides = [("main", Prefer::Main), ("branch", Prefer::Branch)];
+        let prefer = optional_text(call, 1).map(|prefer| choice("prefer", &prefer, &sides));
         merge::rebase(&to_change(call, rights::owned), prefer);
         void()
     }
 
     fn ramal_propose(call) {
-        lifecycle::propose(&to_change(call, rights::owned), call.argument::<Option<String>>(1).as_deref()).to_sql()
+        let branch = to_change(call, rights::owned);
+        lifecycle::propose(&branch, optional_text(call, 1).as_deref()).to_sql()
     }
 
     fn ramal_withdraw(call) {
@@ -175,15 +186,18 @@ sql_functions! {
     fn ramal_approve(call) {
         let branch = to_merge(call, rights::readable, Status::Proposed);
         lifecycle::require_reviewer(&branch);
-        if call.argument::<Option<String>>(2).is_some_and(|expected| Some(expected.trim().to_lowercase()) != branch.digest) {
-            not_open(&branch.name, "is not the proposal that was reviewed: its digest differs", "Read it again with ramal_show, and pass the digest that it gives.").raise();
+        let expected = optional_text(call, 2).map(|digest| digest.trim().to_lowercase());
+        if expected.is_some() && expected != branch.digest {
+            let state = "is not the proposal that was reviewed: its digest differs";
+            let hint = "Read it again with ramal_show, and pass the digest that it gives.";
+            not_open(&branch.name, state, hint).raise();
         }
         lifecycle::require_full_view(&branch);
-        merge_with_options(call, 3, &branch, call.argument::<Option<String>>(1).as_deref())
+        merge_with_options(call, 3, &branch, optional_text(call, 1).as_deref())
     }
 
     fn ramal_reject(call) {
-        lifecycle::reject(&to_change(call, rights::readable), call.argument::<Option<String>>(1).as_deref());
+        lifecycle::reject(&to_change(call, rights::readable), optional_text(call, 1).as_deref());
         void()
     }
 

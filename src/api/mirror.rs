@@ -86,7 +86,11 @@ sql_functions! {
         let changes = branch::in_branch().then_some(&branch::session_changes as query::Changes);
         let results = query::run(&text, parameters.as_ref().map_or("{}", |json| &json.0), changes);
         let scratch = Scratch::new();
-        call.rows(|row| results.iter().for_each(|result| row(&[scratch.fresh(|| Jsonb(result.get().into()).to_sql())])))
+        call.rows(|row| {
+            for result in &results {
+                row(&[scratch.fresh(|| Jsonb(result.get().into()).to_sql())]);
+            }
+        })
     }
 
     fn ramal_verify(call) {

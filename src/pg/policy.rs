@@ -48,7 +48,8 @@ impl Policies {
         unsafe {
             let select = list::nth::<Query>(pg_sys::QueryRewrite(query::analyze(text, &[])), 1);
             let entry = list::nth::<RangeTblEntry>((*select).rtable, 1);
-            // As a result, not a filter: a filter's subqueries could become joins, which keep the first row's hash table.
+            // As a result, not a filter: a filter's subqueries could become joins,
+            // which keep the first row's hash table.
             let verdict = pg_sys::make_ands_explicit(std::mem::take(&mut (*entry).securityQuals));
             (*list::nth::<TargetEntry>((*select).targetList, 1)).expr = verdict;
             for reference in query::references_to(select, 1)

@@ -5,7 +5,7 @@
 //!
 //! Every role can read what `ALTER DATABASE … SET` stores, so there a secret is sealed with a key of the cluster.
 
-use super::{compat, identity, list, text};
+use super::{backend, compat, identity, list, text};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use openssl::symm::{Cipher, decrypt_aead, encrypt_aead};
 use pgrx::pg_sys::{self, GucContext, GucSource, NodeTag};
@@ -57,8 +57,8 @@ impl<const NUMBER: usize> Secret<NUMBER> {
 
     unsafe extern "C-unwind" fn show() -> *const c_char {
         let secret = SECRETS[NUMBER].load(Relaxed);
-        // SAFETY: reads the process's state.
-        let may_read = || unsafe { pg_sys::IsTransactionState() } && identity::is_superuser(identity::current_user());
+        let may_read =
+            || backend::in_transaction() && identity::is_superuser(identity::current_user());
         match secret.is_null() {
             true => c"".as_ptr(),
             false if super::boundary(may_read) => secret,

@@ -188,8 +188,11 @@ macro_rules! arrays {
             fn to_sql(&self) -> Value {
                 let mut items: Vec<Datum> = self.iter().filter_map(ToSql::to_sql).collect();
                 let (items, count) = (items.as_mut_ptr(), items.len() as c_int);
+                let (kind, by_value) = (<$element>::TYPE, $length > 0);
                 // SAFETY: the length and alignment are those of the element type.
-                let array = unsafe { pg_sys::construct_array(items, count, <$element>::TYPE, $length, $length > 0, $align as _) };
+                let array = unsafe {
+                    pg_sys::construct_array(items, count, kind, $length, by_value, $align as _)
+                };
                 Some(array.into())
             }
         }

@@ -49,14 +49,17 @@ pub fn report(content: Content, suspects: Option<Suspects>, error: Caught) -> ! 
     }) {
         detail["error"]["detail"] = error.detail().into();
     }
+    let hint = "Nothing was written. ramal_log shows the entries; \
+                remove the cause on main and try again, or discard the branch.";
     Error::new(Code::MERGE_FAILED, format!("merge_failed: {subject} failed: {}", error.message))
         .private_detail(detail.to_string(), format!("SQLSTATE {}.", error.sqlstate))
-        .hint("Nothing was written. ramal_log shows the entries; remove the cause on main and try again, or discard the branch.")
+        .hint(hint)
         .raise()
 }
 
 pub fn detail(sqlstate: &str, message: &str) -> Value {
-    json!({"index": null, "type": null, "resource": null, "action": null, "error": {"sqlstate": sqlstate, "message": message}})
+    let error = json!({"sqlstate": sqlstate, "message": message});
+    json!({"index": null, "type": null, "resource": null, "action": null, "error": error})
 }
 
 fn blame(content: Content, suspects: Suspects, detail: Option<&str>) -> Option<Blamed> {

@@ -56,7 +56,8 @@ pub fn json<'a>(rows: impl IntoIterator<Item = &'a StaleRow>, limit: usize) -> S
             key.as_deref().unwrap_or("null"),
             serde_json::Value::from(columns),
         );
-        objects.push(format!(r#"{{"relation":{relation},"key":{key},"reason":"{reason}","touched":"{touched}","columns":{columns}}}"#));
+        let why = format!(r#""reason":"{reason}","touched":"{touched}","columns":{columns}"#);
+        objects.push(format!(r#"{{"relation":{relation},"key":{key},{why}}}"#));
     });
     format!("[{}]", objects.join(","))
 }
@@ -88,9 +89,9 @@ fn error(branch: &Branch, rows: &[&StaleRow], what: &str) -> Error {
 }
 
 pub fn refuse(branch: &Branch, rows: &[&StaleRow]) -> ! {
-    error(branch, rows, "moved on main")
-        .hint("Nothing was written. ramal_stale lists the rows; ramal_rebase or on_stale => 'merge' combines both sides' changes.")
-        .raise()
+    let hint = "Nothing was written. ramal_stale lists the rows; \
+                ramal_rebase or on_stale => 'merge' combines both sides' changes.";
+    error(branch, rows, "moved on main").hint(hint).raise()
 }
 
 pub fn refuse_conflicts(branch: &Branch, rows: &[StaleRow]) {
@@ -105,7 +106,9 @@ pub fn refuse_conflicts(branch: &Branch, rows: &[StaleRow]) {
     } else {
         format!(", in {}", Vec::from_iter(columns).join(", "))
     };
-    error(branch, &conflicts, &format!("cannot be combined with main's changes{naming}"))
-        .hint("Nothing was changed. ramal_rebase(branch, prefer => 'main') drops the branch's side, except of a cascade; prefer => 'branch' keeps it, unless its row is gone or taken.")
-        .raise()
+    let hint = "Nothing was changed. \
+                ramal_rebase(branch, prefer => 'main') drops the branch's side, except of a cascade; \
+                prefer => 'branch' keeps it, unless its row is gone or taken.";
+    let what = format!("cannot be combined with main's changes{naming}");
+    error(branch, &conflicts, &what).hint(hint).raise()
 }

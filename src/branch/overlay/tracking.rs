@@ -107,11 +107,20 @@ unsafe fn sources(query: &mut Query, outer: &mut Vec<*mut Query>) -> Vec<*mut Va
         if !columns.is_empty()
             && list::pointers::<TargetEntry>(query.targetList).len() + columns.len() > MAX_COLUMNS
         {
-            Error::new(Code::LIMIT, format!("too_many_columns: a query whose reads are tracked can have {MAX_COLUMNS} columns, counting two for each table"))
-.hint("Select fewer columns, or begin the branch with track_reads => false.").raise();
+            refuse_width();
         }
     }
     columns
+}
+
+fn refuse_width() -> ! {
+    let message = format!(
+        "too_many_columns: a query whose reads are tracked can have {MAX_COLUMNS} columns, \
+         counting two for each table"
+    );
+    Error::new(Code::LIMIT, message)
+        .hint("Select fewer columns, or begin the branch with track_reads => false.")
+        .raise()
 }
 
 /// The executor cannot take junk columns into an INSERT, so they end in its SELECT, which stays a plan of its own.
