@@ -3,6 +3,7 @@
 use super::{Datum, Oid, text};
 use pgrx::pg_sys;
 use std::ffi::c_int;
+use std::time::Duration;
 
 /// A column's value; `None` is NULL. One that is passed by reference lives in a memory context.
 pub type Value = Option<Datum>;
@@ -75,6 +76,18 @@ impl ToSql for Timestamp {
 impl FromSql for Timestamp {
     unsafe fn from_datum(datum: Datum) -> Self {
         Self(datum.value() as i64)
+    }
+}
+
+/// From an `interval`, with months of 30 days. A negative one is zero.
+impl FromSql for Duration {
+    unsafe fn from_datum(datum: Datum) -> Self {
+        // SAFETY: the caller's promise.
+        let interval = unsafe { *datum.cast_mut_ptr::<pg_sys::Interval>() };
+        let days = i128::from(interval.month) * 30 + i128::from(interval.day);
+        Self::from_micros(
+            (days * 86_400_000_000 + i128::from(interval.time)).clamp(0, i64::MAX.into()) as u64,
+        )
     }
 }
 

@@ -1,6 +1,5 @@
 //! Background workers: starting them, their transactions, their sleep, and helper threads.
 
-use super::value::FromSql;
 use super::{Datum, Oid, compat, settings, text};
 use pgrx::bgworkers::{BackgroundWorkerBuilder, BgWorkerStartTime};
 use pgrx::pg_sys::{self, GucContext, GucSource, panic::CaughtError};
@@ -151,18 +150,6 @@ pub fn contain<T>(body: impl FnOnce() -> T) -> Result<T, Option<String>> {
             Some(text::from_server(pg_sys::unpack_sql_state(report.sql_error_code() as c_int)))
         }
     })
-}
-
-/// From an `interval`, with months of 30 days. A negative one is zero.
-impl FromSql for Duration {
-    unsafe fn from_datum(datum: Datum) -> Self {
-        // SAFETY: the caller's promise.
-        let interval = unsafe { *datum.cast_mut_ptr::<pg_sys::Interval>() };
-        let days = i128::from(interval.month) * 30 + i128::from(interval.day);
-        Self::from_micros(
-            (days * 86_400_000_000 + i128::from(interval.time)).clamp(0, i64::MAX.into()) as u64,
-        )
-    }
 }
 
 /// Sleeps until the process is woken, `socket` is readable or the time is up. It can be cancelled.
