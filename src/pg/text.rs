@@ -3,7 +3,7 @@
 use pgrx::pg_sys::{self, pg_enc::PG_UTF8};
 use std::ffi::{CStr, c_char, c_int};
 
-/// A C string in the server's encoding, in the current memory context.
+/// A C string in the server's encoding, in the current memory context. It ends at the first zero byte.
 pub fn to_server(text: &str) -> *mut c_char {
     // SAFETY: both calls are given the length, and return a terminated string.
     unsafe {
@@ -11,7 +11,7 @@ pub fn to_server(text: &str) -> *mut c_char {
         if text.is_ascii() {
             copy
         } else {
-            pg_sys::pg_any_to_server(copy, text.len() as c_int, PG_UTF8 as c_int)
+            pg_sys::pg_any_to_server(copy, libc::strlen(copy) as c_int, PG_UTF8 as c_int)
         }
     }
 }
