@@ -117,6 +117,11 @@ impl Slot {
         unsafe { (*self.0).tts_tid.into() }
     }
 
+    pub fn is_written_by_me(self) -> bool {
+        // SAFETY: reads the backend's state.
+        unsafe { pg_sys::TransactionIdIsCurrentTransactionId(self.writer()) }
+    }
+
     /// The transaction that wrote the row of a heap.
     pub fn writer(self) -> pg_sys::TransactionId {
         // SAFETY: a heap's slot holds a heap tuple.

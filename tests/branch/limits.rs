@@ -63,6 +63,12 @@ fn a_table_of_more_than_8_tb_is_refused() {
     let db = cluster.database();
     let mut main = db.session();
     main.run("CREATE TABLE vast (id int PRIMARY KEY, v int); INSERT INTO vast VALUES (1, 0)");
+    let mut branch = db.session();
+    branch.run(
+        "SELECT ramal_begin('b'); SET plan_cache_mode = force_generic_plan; SET enable_indexscan = off;
+         PREPARE planned_while_small (int) AS UPDATE vast SET v = 1 WHERE id = $1;
+         EXECUTE planned_while_small (1); EXECUTE planned_while_small (1); RESET enable_indexscan",
+    );
     let file = cluster.data_directory().join(main.value("SELECT pg_relation_filepath('vast')"));
     // Sparse files read as empty pages, and a new session inserts into the last page.
     let segment = |number| file.with_extension(format!("{number}"));
@@ -75,9 +81,8 @@ fn a_table_of_more_than_8_tb_is_refused() {
         "(1073741824,1)"
     );
 
-    let mut branch = db.session();
-    branch.run("SELECT ramal_begin('b')");
     for sql in [
+        "EXECUTE planned_while_small (2)",
         "UPDATE vast SET v = 1 WHERE id = 2",
         "SET LOCAL enable_indexscan = off; UPDATE vast SET v = 1 WHERE id = 2",
         "DELETE FROM vast WHERE ctid > '(1073741824,0)'",

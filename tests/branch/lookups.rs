@@ -95,3 +95,28 @@ fn a_merge_finds_rows_whose_neighbours_have_other_keys() {
         2000
     );
 }
+
+#[test]
+fn a_replay_follows_rows_that_are_written_again_and_again() {
+    let db = Database::with(
+        "CREATE TABLE t (id int PRIMARY KEY, n int, pad text); INSERT INTO t SELECT g, 0 FROM generate_series(1, 3) g",
+    );
+    let mut session = db.session();
+    session.run("SELECT ramal_begin('b')");
+    // Rows swap keys, and are deleted and made again, so that a key's last address often leads to another row or none.
+    session.run(
+        "DO $$ BEGIN FOR i IN 1..300 LOOP
+             UPDATE t SET n = n * 3 % 1000 + i WHERE id = i % 3 + 1;
+             UPDATE t SET pad = repeat('x', i) WHERE id = 1;
+             IF i % 7 = 0 THEN UPDATE t SET id = 4 WHERE id = 1; UPDATE t SET id = 1 WHERE id = 2; UPDATE t SET id = 2 WHERE id = 4; END IF;
+             IF i % 50 = 1 THEN DELETE FROM t WHERE id = 3; INSERT INTO t VALUES (3, i); END IF;
+         END LOOP; END $$",
+    );
+    let rows = "SELECT id, n, length(pad) FROM t ORDER BY id";
+    let in_branch = session.rows(rows);
+    assert_eq!(in_branch.len(), 3);
+    for finish in ["SELECT ramal_rebase('b')", "SELECT ramal_merge('b')"] {
+        session.run(finish);
+        assert_eq!(session.rows(rows), in_branch, "{finish}");
+    }
+}

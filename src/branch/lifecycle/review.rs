@@ -8,7 +8,7 @@ use crate::branch::report::{for_each_write, reading};
 use crate::branch::rights;
 use crate::pg::tuple::View;
 use crate::pg::{Oid, identity, spi};
-use sha2::{Digest, Sha256};
+use openssl::sha::Sha256;
 
 /// Changing roles within one login does not make a second person, unless a superuser is trying things out.
 pub fn require_reviewer(branch: &Branch) {
@@ -122,5 +122,5 @@ pub fn digest(branch: &Branch) -> String {
             row[column.position].iter().for_each(|datum| add(column.bytes(datum)));
         }
     });
-    hasher.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    hasher.finish()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -57,7 +57,7 @@ pub fn next_seq() -> i32 {
     let seq = SEQ.get().checked_add(step).unwrap_or_else(|| {
         Error::new(
             Code::LIMIT,
-            "too_many_writes: a transaction can make 2 billion writes in branches",
+            "too_many_writes: a transaction can make about a billion writes in branches",
         )
         .hint("Commit more often.")
         .raise()

@@ -6,6 +6,7 @@
 mod cascade;
 mod check;
 mod failure;
+mod finder;
 mod rebase;
 mod replay;
 mod resolve;

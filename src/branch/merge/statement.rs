@@ -1,15 +1,12 @@
-//! One statement that is written from stored rows: finding the rows that it is about, and feeding it their values.
+//! One statement that is written from stored rows, which are fed to it one at a time.
 
-use crate::branch::overlay;
+use super::finder::{Finder, Rewritten};
 use crate::branch::storage::Storage;
 use crate::pg::feed::{Plan, Run, Subject, Write};
-use crate::pg::heap::KeyScan;
 use crate::pg::memory::Scratch;
-use crate::pg::relation::{Lock, Open};
-use crate::pg::tuple::{Row, Tid, View};
 use crate::pg::value::Value;
 use crate::pg::{Code, Error, Oid, catalog};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
 /// A plan, with the names of the columns that each of its writes takes.
@@ -17,6 +14,7 @@ pub struct Planned {
     plan: Plan,
     targets: Vec<Oid>,
     columns: Vec<Vec<String>>,
+    rewritten: Rewritten,
     _memory: Scratch,
 }
 
@@ -31,6 +29,7 @@ impl Planned {
             plan: memory.keep(|| Plan::new(writes)),
             targets: writes.iter().map(|write| write.target.oid()).collect(),
             columns,
+            rewritten: Rewritten::default(),
             _memory: memory,
         }
     }
@@ -50,7 +49,7 @@ impl Running {
         let memory = Scratch::new();
         let run = memory.keep(|| Run::start(&planned.plan));
         Self {
-            finder: memory.keep(|| Finder::new(run.view())),
+            finder: memory.keep(|| Finder::knowing(run.view(), planned.rewritten.clone())),
             run,
             planned,
             positions: FxHashMap::default(),
@@ -84,44 +83,4 @@ impl Running {
 
 pub fn row_is_missing(why: &str) -> ! {
     Error::new(Code("P0002"), why).raise()
-}
-
-/// Finds rows by key, on the current side.
-pub struct Finder {
-    scans: FxHashMap<Oid, (KeyScan, Open)>,
-    view: View,
-    /// Rows that were found among several with one key. The statement has written them, and goes on to the others.
-    taken: FxHashSet<Tid>,
-    memory: Scratch,
-}
-
-impl Finder {
-    pub fn new(view: View) -> Self {
-        Self {
-            scans: FxHashMap::default(),
-            view,
-            taken: FxHashSet::default(),
-            memory: Scratch::new(),
-        }
-    }
-
-    /// The row with the key of `row`. Its values live until the next call.
-    pub fn find(&mut self, storage: &Storage, row: &[Value]) -> Option<(Tid, Row)> {
-        let key_index = storage.layout.key_index?;
-        let (scan, _) = self.scans.entry(storage.table.oid()).or_insert_with(|| {
-            overlay::expose(storage.table.oid());
-            let index = Open::new(key_index, Lock::Read).expect("the index of a locked table");
-            (self.memory.keep(|| KeyScan::new(*storage.table, *index, self.view)), index)
-        });
-        let key: Row = storage.key(row).collect();
-        // While a deferrable key is there twice, only their values tell the rows apart.
-        let found = match storage.layout.key_is_deferrable && scan.all(&key).count() > 1 {
-            true => scan.all(&key).find(|&found| {
-                storage.differences(&storage.row_of(found, 0), row).next().is_none()
-                    && self.taken.insert(found.tid())
-            }),
-            false => scan.find(&key),
-        };
-        found.map(|found| (found.tid(), storage.row_of(found, 0)))
-    }
 }

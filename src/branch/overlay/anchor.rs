@@ -28,10 +28,7 @@ pub fn existing(table: &Table, storage: &Storage, on_main: Tid) -> Option<Tid> {
 
 /// It is frozen, so it stays when its maker rolls back: others may be waiting on it by then.
 pub fn provide(table: &Table, storage: &Storage, row: &[Value]) -> Tid {
-    let hash = storage
-        .key_columns()
-        .filter_map(|column| Some(column.hash(row[column.position]?)))
-        .fold(0, |all: u32, one| all.rotate_left(7) ^ one);
+    let hash = storage.hash_key(row);
     let making = Advisory::new(
         claim::ANCHOR_LOCK,
         (table.content.0 << 32 ^ i64::from(table.rel.oid().to_u32()) << 32) | i64::from(hash),

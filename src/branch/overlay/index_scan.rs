@@ -522,9 +522,7 @@ impl Merged {
     }
 
     unsafe fn present(&mut self, side: usize, head: Head) {
-        if side == MAIN && Tid::from(head.tid).block >= tid::MAX_BLOCKS {
-            self.table.refuse_size();
-        }
+        tid::refuse_if_too_large(self.table.rel.oid(), Tid::from(head.tid).block + 1);
         let index_only = self.shared.xs_want_itup;
         self.shared.xs_heaptid = match side {
             BRANCH => tid::in_twin(head.tid),

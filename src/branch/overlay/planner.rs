@@ -8,7 +8,7 @@ use crate::branch::touched::{self, Touch};
 use crate::branch::{schema, scope};
 use crate::pg::backend::Local;
 use crate::pg::relation::Lock;
-use crate::pg::{Code, Error, Oid, boundary, catalog, list, spi};
+use crate::pg::{Oid, boundary, list, spi};
 use pgrx::pg_sys::{self, Node, NodeTag, ParamListInfo, PlannedStmt, Query};
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
@@ -128,22 +128,10 @@ unsafe extern "C-unwind" fn size_up(
         }
         boundary(|| {
             if scope::of(relation) == scope::Scope::Table {
-                refuse_if_too_large(relation, (*info).pages);
+                tid::refuse_if_too_large(relation, (*info).pages);
                 add_branch_rows(relation, &mut *info);
             }
         });
-    }
-}
-
-/// A row in a later block would be taken for one in an earlier block, as the high bits of an address are tags.
-fn refuse_if_too_large(table: Oid, blocks: u32) {
-    if blocks > tid::MAX_BLOCKS {
-        let name = catalog::relation_name(table);
-        let message =
-            format!("table_too_large: {name} has more than 8 TB, the most that a branch can cover");
-        Error::new(Code::LIMIT, message)
-            .hint("Partition the table: the limit is for each partition.")
-            .raise();
     }
 }
 

@@ -10,7 +10,7 @@ use crate::pg::backend::{self, Local, Subtransaction, empty_map};
 use crate::pg::heap;
 use crate::pg::relation::{Lock, Open, Rel};
 use crate::pg::tuple::{Tid, View};
-use crate::pg::{Code, Error, Oid, compat, faults};
+use crate::pg::{Oid, compat, faults};
 use pgrx::pg_sys::{self, BTREE_AM_OID, IndexAmRoutine};
 use rustc_hash::FxHashMap;
 use std::cell::{Cell, OnceCell, RefCell};
@@ -266,19 +266,6 @@ impl Table {
             ));
         }
         storage
-    }
-
-    /// The two highest bits of a block number are taken.
-    pub fn refuse_size(&self) -> ! {
-        Error::new(
-            Code::LIMIT,
-            format!(
-                "table_too_large: {} has more than 8 TB, the most that a branch can cover",
-                self.rel.name()
-            ),
-        )
-        .hint("Partition the table: the limit is for each partition.")
-        .raise()
     }
 
     /// CREATE INDEX CONCURRENTLY can add an index at any time, and a worker its twin.

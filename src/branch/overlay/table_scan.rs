@@ -71,10 +71,12 @@ unsafe extern "C-unwind" fn begin(
             rs_flags: flags | OURS,
             ..Default::default()
         };
+        let table = table::of(relation);
+        // The plan may be older than the table's growth.
+        tid::refuse_if_too_large(table.rel.oid(), table.rel.blocks());
         if flags & ScanOptions::SO_TYPE_BITMAPSCAN != 0 {
             return bitmap::begin(shared);
         }
-        let table = table::of(relation);
         // A scan runs in parallel only if its snapshot sees no change.
         let storage = (!snapshot.is_null() && parallel.is_null())
             .then(|| table.overlay_for(View::from_raw(snapshot)))

@@ -1,13 +1,26 @@
 //! The address of a row in a branch, which says whether the row is main's or the twin's.
 
 use crate::pg::tuple::Tid;
+use crate::pg::{Code, Error, Oid, catalog};
 use pgrx::pg_sys::ItemPointerData;
 
 const TWIN: u32 = 1 << 31;
 /// On a row of main's in an index-only scan. It puts the block past the end of the visibility map, so that the
 /// executor fetches the row and its shadow is looked for.
 const UNMAPPED: u32 = 1 << 30;
-pub const MAX_BLOCKS: u32 = UNMAPPED;
+
+/// A row in a later block would be taken for one in an earlier block.
+#[inline]
+pub fn refuse_if_too_large(table: Oid, blocks: u32) {
+    if blocks > UNMAPPED {
+        let name = catalog::relation_name(table);
+        let message =
+            format!("table_too_large: {name} has more than 8 TB, the most that a branch can cover");
+        Error::new(Code::LIMIT, message)
+            .hint("Partition the table: the limit is for each partition.")
+            .raise();
+    }
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Address {

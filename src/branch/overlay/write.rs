@@ -149,9 +149,7 @@ impl Writer {
         NewRow { row, stored, tuple, .. }: &NewRow,
         last: LastWrite,
     ) {
-        if last.tid.block >= tid::MAX_BLOCKS {
-            self.table.refuse_size();
-        }
+        tid::refuse_if_too_large(self.table.rel.oid(), last.tid.block + 1);
         // SAFETY: the slot was materialized, so a heap tuple in it is its own.
         unsafe {
             if (*(*slot).tts_ops).get_heap_tuple.is_some() {

@@ -250,6 +250,12 @@ impl Storage {
         self.layout.key.iter().map(|&position| row[position])
     }
 
+    pub fn hash_key(&self, row: &[Value]) -> u32 {
+        let hashes =
+            self.key_columns().filter_map(|column| Some(column.hash(row[column.position]?)));
+        hashes.fold(0, |all, one| all.rotate_left(7) ^ one)
+    }
+
     /// What finds a row's key in the index of any store but the log.
     pub fn prefix(&self, content: Content, row: &[Value]) -> Row {
         std::iter::once(content.to_sql()).chain(self.key(row)).collect()

@@ -3,7 +3,7 @@
 use crate::pg::backend::Local;
 use pgrx::pg_sys;
 use std::cell::Cell;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 /// # Safety
@@ -135,5 +135,39 @@ pub unsafe fn for_each_page(
             }
             pg_sys::tbm_end_private_iterate(pages);
         }
+    }
+}
+
+/// Descends to a leaf and locks it for reading, unless the btree is empty. Returns the path.
+///
+/// # Safety
+/// `key` is an insertion scan key for the open btree.
+pub unsafe fn search_btree(
+    index: pg_sys::Relation,
+    key: *mut c_void,
+    leaf: *mut pg_sys::Buffer,
+) -> *mut c_void {
+    unsafe extern "C-unwind" {
+        fn _bt_search(
+            index: pg_sys::Relation,
+            #[cfg(not(feature = "pg15"))] table_for_writes: pg_sys::Relation,
+            key: *mut c_void,
+            leaf: *mut pg_sys::Buffer,
+            access: c_int,
+            #[cfg(any(feature = "pg15", feature = "pg16"))] snapshot: pg_sys::Snapshot,
+        ) -> *mut c_void;
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        _bt_search(
+            index,
+            #[cfg(not(feature = "pg15"))]
+            null_mut(),
+            key,
+            leaf,
+            pg_sys::BUFFER_LOCK_SHARE as c_int,
+            #[cfg(any(feature = "pg15", feature = "pg16"))]
+            null_mut(),
+        )
     }
 }

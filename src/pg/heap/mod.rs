@@ -1,12 +1,14 @@
 //! Reading and writing a heap through one of its btrees, with no SQL, privileges or triggers.
 
+mod key_scan;
 mod keys;
 mod probe;
 mod scan;
 
+pub use key_scan::KeyScan;
 pub use keys::{compare_keys, scan_key, set_argument};
 pub use probe::may_have;
-pub use scan::{KeyScan, Scan, WholeScan};
+pub use scan::{Scan, WholeScan};
 
 use super::relation::{Lock, Open, Rel};
 use super::tuple::{self, OwnedSlot, Slot, Tid, View};

@@ -2,9 +2,9 @@
 //!
 //! It calls the functions that nbtree exports for `amcheck`, and takes no predicate lock.
 
-use crate::pg::Datum;
 use crate::pg::relation::Rel;
 use crate::pg::value::Value;
+use crate::pg::{Datum, compat};
 use pgrx::pg_sys::{self, Buffer, OffsetNumber, Page, Relation, ffi::pg_guard_ffi_boundary};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -60,7 +60,7 @@ pub fn may_have(index: Rel, prefix: &[Value]) -> bool {
                 }
             }
             let mut leaf = pg_sys::InvalidBuffer as Buffer;
-            _bt_freestack(search(index, key.cast(), &mut leaf));
+            _bt_freestack(compat::search_btree(index, key.cast(), &mut leaf));
             let is_empty = leaf == pg_sys::InvalidBuffer as Buffer;
             let found = !is_empty && leaf_may_have(index, key, pg_sys::BufferGetPage(leaf));
             if !is_empty {
@@ -94,32 +94,5 @@ unsafe fn leaf_may_have(index: Relation, key: *mut Key, page: Page) -> bool {
             middle = low.midpoint(high);
         }
         low == end && !is_rightmost && _bt_compare(index, key, page, HIGH_KEY) >= 0
-    }
-}
-
-/// Descends to a leaf and locks it for reading. Returns the path.
-unsafe fn search(index: Relation, key: *mut c_void, leaf: *mut Buffer) -> *mut c_void {
-    unsafe extern "C-unwind" {
-        fn _bt_search(
-            index: Relation,
-            #[cfg(not(feature = "pg15"))] table_for_writes: Relation,
-            key: *mut c_void,
-            leaf: *mut Buffer,
-            access: c_int,
-            #[cfg(any(feature = "pg15", feature = "pg16"))] snapshot: pg_sys::Snapshot,
-        ) -> *mut c_void;
-    }
-    // SAFETY: the caller's promise.
-    unsafe {
-        _bt_search(
-            index,
-            #[cfg(not(feature = "pg15"))]
-            null_mut(),
-            key,
-            leaf,
-            pg_sys::BUFFER_LOCK_SHARE as c_int,
-            #[cfg(any(feature = "pg15", feature = "pg16"))]
-            null_mut(),
-        )
     }
 }

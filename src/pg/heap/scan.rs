@@ -1,8 +1,8 @@
 //! Scans of a heap: through a btree, or from end to end.
 
-use super::keys::{compare_keys, scan_key, set_argument};
+use super::keys::{scan_key, set_argument};
 use crate::pg::relation::Rel;
-use crate::pg::tuple::{OwnedSlot, Slot, Tid, View};
+use crate::pg::tuple::{OwnedSlot, Slot, View};
 use crate::pg::value::Value;
 use crate::pg::{compat, memory};
 use pgrx::pg_sys::{self, ScanDirection};
@@ -11,11 +11,11 @@ use std::ptr::null_mut;
 
 /// A btree scan. It owns no Rust memory, so it can live in a memory context that an abort frees.
 pub struct Scan {
-    table: Rel,
-    index: Rel,
-    view: View,
-    context: pg_sys::MemoryContext,
-    slot: OwnedSlot,
+    pub(super) table: Rel,
+    pub(super) index: Rel,
+    pub(super) view: View,
+    pub(super) context: pg_sys::MemoryContext,
+    pub(super) slot: OwnedSlot,
     scan: pg_sys::IndexScanDesc,
     keys: *mut pg_sys::ScanKeyData,
     /// How many equalities and bounds `keys` has.
@@ -128,64 +128,6 @@ impl Drop for Scan {
         if !std::thread::panicking() {
             self.end();
         }
-    }
-}
-
-/// Finds rows by a unique key. Keys often come in the order of the heap, so it tries the last row's neighbour first.
-pub struct KeyScan {
-    scan: Scan,
-    positions: Vec<usize>,
-    last: Option<Tid>,
-    /// The last two rows were neighbours.
-    is_in_order: bool,
-    may_guess: bool,
-}
-
-impl KeyScan {
-    pub fn new(table: Rel, index: Rel, view: View) -> Self {
-        Self {
-            scan: Scan::new(table, index, view),
-            positions: index
-                .key_positions()
-                .into_iter()
-                .map(|at| at.expect("a plain key"))
-                .collect(),
-            last: None,
-            is_in_order: false,
-            // A wrong guess would count as a read.
-            may_guess: index.definition().indimmediate && !view.takes_predicate_locks(),
-        }
-    }
-
-    pub fn find(&mut self, key: &[Value]) -> Option<Slot> {
-        let neighbour = self.last.map(|last| Tid { offset: last.offset + 1, ..last });
-        let guessed = neighbour.filter(|_| self.is_in_order).and_then(|tid| self.row_at(tid, key));
-        let found = guessed.or_else(|| self.scan.find(key, |_| true));
-        self.last = found.map(Slot::tid);
-        self.is_in_order = self.may_guess && self.last == neighbour;
-        found
-    }
-
-    /// For a deferrable key, which can be there more than once.
-    pub fn all(&mut self, key: &[Value]) -> impl Iterator<Item = Slot> {
-        self.scan.seek(key);
-        std::iter::from_fn(|| self.scan.forward())
-    }
-
-    fn row_at(&self, tid: Tid, key: &[Value]) -> Option<Slot> {
-        let Scan { table, index, view, context, ref slot, .. } = self.scan;
-        // SAFETY: the block is that of the last row, and the access method checks the offset.
-        let is_visible = memory::within(context, || unsafe {
-            pg_sys::table_tuple_fetch_row_version(
-                table.raw(),
-                &mut tid.into(),
-                view.raw(),
-                slot.raw(),
-            )
-        });
-        let pairs =
-            self.positions.iter().map(|&position| slot.get(position)).zip(key.iter().copied());
-        (is_visible && compare_keys(index, 0, pairs).is_eq()).then_some(**slot)
     }
 }
 

@@ -8,7 +8,8 @@ mod rows;
 
 use super::check::is_written;
 use super::failure;
-use super::statement::{Finder, Planned, Running, row_is_missing};
+use super::finder::Finder;
+use super::statement::{Planned, Running, row_is_missing};
 use crate::branch::diff::Diff;
 use crate::branch::errors::outrun;
 use crate::branch::log::{self, Op, transaction};

@@ -3,7 +3,7 @@
 use crate::branch::diff::Diff;
 use crate::branch::errors::unsupported;
 use crate::branch::log::{Log, Op};
-use crate::branch::merge::statement::Finder;
+use crate::branch::merge::finder::Finder;
 use crate::branch::record::Branch;
 use crate::branch::storage::Storage;
 use crate::pg::column::Column;
