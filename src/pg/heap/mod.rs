@@ -4,11 +4,13 @@ mod key_scan;
 mod keys;
 mod probe;
 mod scan;
+mod whole_scan;
 
 pub use key_scan::KeyScan;
 pub use keys::{compare_keys, scan_key, set_argument};
 pub use probe::may_have;
-pub use scan::{Scan, WholeScan};
+pub use scan::Scan;
+pub use whole_scan::WholeScan;
 
 use super::relation::{Lock, Open, Rel};
 use super::tuple::{self, OwnedSlot, Slot, Tid, View};

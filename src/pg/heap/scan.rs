@@ -1,4 +1,4 @@
-//! Scans of a heap: through a btree, or from end to end.
+//! Scans of a heap through a btree.
 
 use super::keys::{scan_key, set_argument};
 use crate::pg::relation::Rel;
@@ -127,49 +127,6 @@ impl Drop for Scan {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             self.end();
-        }
-    }
-}
-
-/// A sequential scan that always starts at the first block. Like [`Scan`], it owns no Rust memory.
-pub struct WholeScan {
-    scan: pg_sys::TableScanDesc,
-    slot: OwnedSlot,
-}
-
-impl WholeScan {
-    pub fn new(table: Rel, view: View) -> Self {
-        // SAFETY: the table is open.
-        let scan = unsafe {
-            pg_sys::table_beginscan_strat(table.raw(), view.raw(), 0, null_mut(), true, false)
-        };
-        Self { scan, slot: OwnedSlot::new(table) }
-    }
-
-    pub fn step(&mut self, direction: ScanDirection::Type) -> Option<Slot> {
-        // SAFETY: this is the guard.
-        unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| self.step_unguarded(direction)) }
-    }
-
-    /// # Safety
-    /// An error may jump over the caller's frames: they hold nothing that needs dropping.
-    #[inline]
-    pub unsafe fn step_unguarded(&mut self, direction: ScanDirection::Type) -> Option<Slot> {
-        // SAFETY: the scan is live, and the slot was made for its table.
-        unsafe {
-            let next = (*(*(*self.scan).rs_rd).rd_tableam)
-                .scan_getnextslot
-                .expect("a table can be scanned");
-            next(self.scan, direction, self.slot.raw()).then_some(*self.slot)
-        }
-    }
-}
-
-impl Drop for WholeScan {
-    fn drop(&mut self) {
-        if !std::thread::panicking() {
-            // SAFETY: begun in `new`, and ended only here.
-            unsafe { pg_sys::table_endscan(self.scan) }
         }
     }
 }
