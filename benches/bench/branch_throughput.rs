@@ -92,13 +92,23 @@ fn point_selects(report: &mut Report) {
             || load.run(&db, "main"),
         );
     }
+    let read = db.session().value(
+        "SELECT format('SELECT count(*) FROM ramal_store.%s_reads', prefix) FROM ramal.storage",
+    );
+    assert!(db.session().number(&read) > 250_000, "reads were not tracked");
+    db.try_connect("postgres", "-c ramal.branch=tracking")
+        .unwrap()
+        .run("SELECT FROM pgbench_accounts");
+    report.compare(
+        ("The same, of rows that were read before", "tx/s", AtLeast(0.75)),
+        ROUNDS,
+        || load.run(&db, "tracking"),
+        || load.run(&db, "main"),
+    );
     let mut main = db.session();
     main.run("UPDATE pgbench_accounts SET abalance = 1 WHERE aid <= 499");
     assert_eq!(main.number("SELECT count(*) FROM ramal_stale('plain')"), 0);
-    assert!(
-        main.number("SELECT count(*) FROM ramal_stale('tracking')") > 50,
-        "reads were not tracked"
-    );
+    assert_eq!(main.number("SELECT count(*) FROM ramal_stale('tracking')"), 499);
 }
 
 fn tpcb(report: &mut Report) {

@@ -91,7 +91,7 @@ impl Branch {
     /// The newest branch of this name, whoever owns it.
     pub fn named(name: &str) -> Option<Rc<Self>> {
         // A finished branch gives its name up without an announcement.
-        let cached = BY_NAME.peek(&name.to_owned()).filter(|branch| !branch.is_finished());
+        let cached = BY_NAME.peek(name).filter(|branch| !branch.is_finished());
         cached.or_else(|| {
             Self::newest(name, |_| true)
                 .inspect(|branch| BY_NAME.put(name.to_owned(), branch.clone()))

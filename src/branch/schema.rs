@@ -154,7 +154,10 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         entries.insert(key, value);
     }
 
-    pub fn peek(&self, key: &K) -> Option<V> {
+    pub fn peek<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<V>
+    where
+        K: std::borrow::Borrow<Q>,
+    {
         self.entries.borrow().get(key).cloned()
     }
 

@@ -134,11 +134,6 @@ impl Rel {
         unsafe { pg_sys::CheckRelationLockedByMe(self.0, at_least as c_int, true) }
     }
 
-    pub fn is_locked_by_me_exactly(self, lock: Lock) -> bool {
-        // SAFETY: the relation is open.
-        unsafe { pg_sys::CheckRelationLockedByMe(self.0, lock as c_int, false) }
-    }
-
     /// Whether this transaction gave the table new files, as an ALTER TABLE that changes values does.
     pub fn was_rewritten(self) -> bool {
         compat::has_new_files(self.entry())

@@ -7,6 +7,7 @@ use super::prepare::{
     check_write_in_branch, check_write_on_main, prepare_all_partitions, prepare_locking,
     prepare_reading, prepare_target, protect_own_table,
 };
+use super::side::Oids;
 use super::writing::{begin_write, end_write};
 use super::{nodes, reads, side, steering, table};
 use crate::branch::errors::unsupported;
@@ -54,9 +55,9 @@ pub fn install() {
 /// The relations of a statement, less the system catalogs that it only reads.
 #[derive(Default)]
 struct Relations {
-    all: Vec<Oid>,
-    written: Vec<Oid>,
-    locked: Vec<Oid>,
+    all: Oids,
+    written: Oids,
+    locked: Oids,
 }
 
 impl Relations {
@@ -90,7 +91,11 @@ unsafe extern "C-unwind" fn start(query: *mut QueryDesc, flags: c_int) {
     let only_explains = flags & pg_sys::EXEC_FLAG_EXPLAIN_ONLY as c_int != 0;
     // SAFETY: Postgres passes a query that is about to start, and `after_start` gets it once it has.
     unsafe {
-        let prepared = if only_explains { None } else { boundary(|| before_start(&mut *query)) };
+        let prepared = if only_explains || is_a_read_on_main(&*(*query).plannedstmt) {
+            None
+        } else {
+            boundary(|| before_start(&mut *query))
+        };
         NEXT_START.get().unwrap_or(standard_ExecutorStart)(query, flags);
         if !only_explains {
             boundary(|| after_start(&mut *query, prepared));
@@ -98,18 +103,23 @@ unsafe extern "C-unwind" fn start(query: *mut QueryDesc, flags: c_int) {
     }
 }
 
+#[inline]
+fn is_quiet() -> bool {
+    side::is_idle() && !side::is_looking_at_main()
+}
+
+fn is_a_read_on_main(plan: &PlannedStmt) -> bool {
+    is_quiet() && plan.resultRelations.is_null() && plan.rowMarks.is_null()
+}
+
 /// Returns, unless the statement is main's own business, whether any of its tables has rows of the branch.
 unsafe fn before_start(query: &mut QueryDesc) -> Option<bool> {
     // SAFETY: the caller passes a query with its plan and snapshot.
     let (plan, view) = unsafe { (&*query.plannedstmt, View::from_raw(query.snapshot)) };
-    let is_quiet = side::is_idle() && !side::is_looking_at_main();
-    if is_quiet && plan.resultRelations.is_null() && plan.rowMarks.is_null() {
-        return None;
-    }
     // SAFETY: as above.
     let relations = unsafe { Relations::of(plan) };
     relations.written.iter().copied().for_each(protect_own_table);
-    if is_quiet {
+    if is_quiet() {
         check_write_on_main(relations.changes());
         return None;
     }

@@ -296,6 +296,7 @@ impl Merged {
         // SAFETY: the keys' values live until the next rescan.
         memory::within(self.context, || unsafe {
             if let BranchRows::None = self.branch {
+                self.table.sync_indexes();
                 self.branch = self.open_branch_rows(storage);
             }
             match self.branch {

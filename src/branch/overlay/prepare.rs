@@ -7,20 +7,13 @@ use crate::branch::scope::{self, Scope};
 use crate::branch::session::Side;
 use crate::branch::storage::Storage;
 use crate::branch::touched::{self, Touch};
-use crate::branch::{claim, confinement, publication, schema};
+use crate::branch::{claim, confinement, publication};
 use crate::pg::relation::Lock;
 use crate::pg::{Oid, backend, catalog, identity};
 
 /// `pg_write_all_data`, or a grant made by mistake, must not let anyone forge a log.
 pub fn protect_own_table(relation: Oid) {
-    let is_own = |schema: schema::Schema| {
-        catalog::class(relation)
-            .is_some_and(|class| [schema.own, schema.store].contains(&class.schema))
-    };
-    if !catalog::is_builtin(relation)
-        && schema::find().is_some_and(is_own)
-        && !identity::is_superuser(identity::current_user())
-    {
+    if scope::of(relation) == Scope::Own && !identity::is_superuser(identity::current_user()) {
         denied("only ramal writes its own tables", "Use ramal's functions.").raise();
     }
 }

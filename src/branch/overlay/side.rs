@@ -26,11 +26,14 @@ struct Active {
     is_in_doubt: bool,
 }
 
+/// Each statement on main lists its relations too, so a few must not allocate.
+pub type Oids = smallvec::SmallVec<[Oid; 4]>;
+
 /// A query that has started and not ended.
 struct Query {
     token: usize,
     subtransaction: Subtransaction,
-    relations: Vec<Oid>,
+    relations: Oids,
     in_branch: bool,
 }
 
@@ -55,7 +58,7 @@ pub fn note_write() {
 }
 
 /// The result keeps the query on record until it is dropped.
-pub fn note_query(relations: Vec<Oid>) -> OpenQuery {
+pub fn note_query(relations: Oids) -> OpenQuery {
     static NEXT: Local<Cell<usize>> = Local::cell(0);
     let token = NEXT.replace(NEXT.get() + 1);
     let in_branch = matches!(*ACTIVE.borrow(), Some(Active { side: Side::Branch(_), .. }));

@@ -81,9 +81,10 @@ pub unsafe fn of(relation: pg_sys::Relation) -> &'static Table {
 pub fn patch(relation: Oid, content: Content, observing: bool) -> &'static Table {
     let table = find(relation).unwrap_or_else(|| {
         // The statement's own lock could go with a rollback to a savepoint, while the patch stays.
-        // Taking the same one again costs next to nothing.
         let rel = Open::pin(relation).expect("a locked table");
-        rel.lock(if rel.is_locked_by_me_exactly(Lock::Write) { Lock::Write } else { Lock::Read });
+        if backend::in_subtransaction() {
+            rel.lock(Lock::Read);
+        }
         if !rel.is_view() && !patch::is_heap(*rel) {
             let what =
                 if observing { "recording a merge's writes to" } else { "writing or locking" };
@@ -140,7 +141,11 @@ pub fn revalidate() {
 }
 
 pub fn release_all() {
-    drop(TABLES.take());
+    // The map's room is kept for the next transaction.
+    let mut tables = TABLES.take();
+    tables.clear();
+    tables.shrink_to(16);
+    TABLES.replace(tables);
     compat::allow_prefetch();
 }
 
@@ -208,7 +213,6 @@ impl Table {
         self.overlaid_after.set(Some(after));
         compat::forbid_prefetch();
         self.indexes_are_current.set(self.observing);
-        self.sync_indexes();
         storage
     }
 
@@ -269,7 +273,7 @@ impl Table {
     }
 
     /// CREATE INDEX CONCURRENTLY can add an index at any time, and a worker its twin.
-    fn sync_indexes(&self) {
+    pub fn sync_indexes(&self) {
         // One more turn covers a change that the first heard of; discarding all caches would never let it end.
         for _ in 0..2 {
             if self.indexes_are_current.replace(true) {
@@ -280,11 +284,6 @@ impl Table {
     }
 
     fn patch_new_indexes(&self) {
-        let storage = self.storage.borrow().clone();
-        let links = storage
-            .as_ref()
-            .map(|storage| storage.layout.current_twin_indexes(*self.rel))
-            .unwrap_or_default();
         for oid in self.rel.index_oids() {
             let is_new = !self.indexes.borrow().iter().any(|index| index.rel.oid() == oid);
             if let Some(rel) = is_new.then(|| Open::pin(oid)).flatten() {
@@ -301,16 +300,13 @@ impl Table {
                 self.indexes.borrow_mut().push(Rc::new(index));
             }
         }
+        let Some(storage) = self.storage.borrow().clone() else { return };
+        let links = storage.layout.current_twin_indexes(*self.rel);
         for index in self.indexes.borrow().iter().filter(|index| index.twin.borrow().is_none()) {
-            let link = links
-                .iter()
-                .find(|(original, _)| *original == index.rel.oid())
-                .zip(storage.as_ref());
-            index.twin.replace(link.map(|((_, name), storage)| {
-                match *name == storage.layout.heaps[0].1 {
-                    true => Twin::Key,
-                    false => Twin::Named(name.clone(), OnceCell::new()),
-                }
+            let link = links.iter().find(|(original, _)| *original == index.rel.oid());
+            index.twin.replace(link.map(|(_, name)| match *name == storage.layout.heaps[0].1 {
+                true => Twin::Key,
+                false => Twin::Named(name.clone(), OnceCell::new()),
             }));
         }
     }

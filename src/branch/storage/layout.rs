@@ -30,7 +30,7 @@ pub struct Layout {
     /// The table of each store, and the name of its index.
     pub heaps: [(Oid, String); 4],
     /// The index on the twin that stands in for each of the table's.
-    pub twin_indexes: Vec<(Oid, String)>,
+    pub twin_indexes: Rc<[(Oid, String)]>,
     pub unmatched_indexes: Vec<Oid>,
 }
 
@@ -155,7 +155,7 @@ impl Layout {
     }
 
     /// The newest links, which can differ from those of a layout that has been in use for a while.
-    pub fn current_twin_indexes(&self, table: Rel) -> Vec<(Oid, String)> {
+    pub fn current_twin_indexes(&self, table: Rel) -> Rc<[(Oid, String)]> {
         let twin_key_index = &self.heaps[0].1;
         match find(table) {
             Found::Ready(current) if current.key == self.key => current.twin_indexes.clone(),
@@ -228,7 +228,7 @@ fn load_links(
     table: Rel,
     twin_key_index: &str,
     served: Option<Oid>,
-) -> (Vec<(Oid, String)>, Vec<Oid>) {
+) -> (Rc<[(Oid, String)]>, Vec<Oid>) {
     let listed = schema::get().twin_index.read();
     let (mut links, mut unmatched) = (Vec::new(), Vec::new());
     for index in table.indexes() {
@@ -251,5 +251,5 @@ fn load_links(
             None => {}
         }
     }
-    (links, unmatched)
+    (links.into(), unmatched)
 }
