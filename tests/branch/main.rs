@@ -13,6 +13,7 @@ mod leaving;
 mod limits;
 mod log;
 mod lookups;
+mod maintenance;
 mod migrations;
 mod reads;
 mod rebase;

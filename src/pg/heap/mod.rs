@@ -23,6 +23,8 @@ use std::ptr::null_mut;
 /// An index that ramal maintains by hand. It is found by name, as REINDEX CONCURRENTLY changes its OID.
 pub struct Index {
     valid: Open,
+    /// A concurrent reindex can rename `valid` while it is open.
+    name: String,
     /// The other versions that a concurrent reindex has at the moment, which need each new entry too.
     copies: OnceCell<Vec<Open>>,
 }
@@ -38,7 +40,7 @@ impl Index {
     fn pin(table: Rel, name: &str) -> Option<Self> {
         let mut indexes = table.index_oids().into_iter().filter_map(Open::pin);
         let valid = indexes.find(|index| index.raw_name() == name.as_bytes())?;
-        Some(Self { valid, copies: OnceCell::new() })
+        Some(Self { valid, name: name.to_owned(), copies: OnceCell::new() })
     }
 
     /// The caller has the table locked for writing. False if a unique check found a possible duplicate.
@@ -54,7 +56,7 @@ impl Index {
         info: *mut pg_sys::IndexInfo,
     ) -> bool {
         let is_copy = |index: &Open| {
-            index.definition().indisready && index.raw_name().starts_with(self.valid.raw_name())
+            index.definition().indisready && index.raw_name().starts_with(self.name.as_bytes())
         };
         let copies = || {
             let others = table.index_oids().into_iter().filter(|&oid| oid != self.valid.oid());
