@@ -1,7 +1,7 @@
 //! Work on indexes, beside the branches that are using them.
 
-use crate::support::Session;
-use crate::{CREDITS, shop};
+use crate::support::{Cluster, Session};
+use crate::{CREDITS, SHOP, shop};
 
 fn index_of(main: &mut Session, store: &str) -> String {
     main.value(&format!(
@@ -20,4 +20,42 @@ fn a_write_reaches_the_index_that_a_concurrent_reindex_has_just_swapped_in() {
     let (mut main, _) = reindex.succeeds();
     main.run("SELECT ramal_merge('b')");
     assert_eq!(main.value(CREDITS), "1:1 2:2 3:100");
+}
+
+#[test]
+fn a_write_reaches_an_index_that_is_moving_to_another_tablespace() {
+    let cluster = Cluster::new(&["allow_in_place_tablespaces = on"]);
+    let db = cluster.database();
+    let (mut main, mut branch) = (db.session(), db.session());
+    main.run(SHOP);
+    main.run("CREATE TABLESPACE other LOCATION ''");
+    branch.run("SELECT ramal_begin('b'); UPDATE customer SET credit = 1 WHERE id = 1");
+    main.run("BEGIN; ALTER INDEX ramal.log_statement_key SET TABLESPACE other");
+    let write = branch.spawn("UPDATE customer SET credit = 2 WHERE id = 2");
+    write.blocks();
+    main.run("COMMIT");
+    write.succeeds();
+    main.run("SELECT ramal_merge('b')");
+    assert_eq!(main.value(CREDITS), "1:1 2:2 3:100");
+}
+
+#[test]
+fn a_standby_replays_a_reindex_only_once_its_readers_are_done() {
+    let primary = Cluster::new(&["max_standby_streaming_delay = -1"]);
+    let db = primary.database();
+    let (mut main, mut branch) = (db.session(), db.session());
+    main.run(SHOP);
+    branch.run("SELECT ramal_begin('b'); UPDATE customer SET credit = 1 WHERE id = 1");
+    let standby = primary.standby();
+    standby.catch_up_with(&primary);
+    let (mut reader, mut watcher) = (db.on(&standby).session(), db.on(&standby).session());
+    reader.run("SET ramal.branch = 'b'");
+    reader.run("BEGIN; SELECT count(*) FROM customer");
+    let index = index_of(&mut main, "shadows");
+    main.run(&format!("REINDEX INDEX CONCURRENTLY {index}"));
+    let end = main.value("SELECT pg_current_wal_insert_lsn()");
+    main.run("SELECT pg_switch_wal()");
+    let is_waiting = "EXISTS (SELECT FROM pg_locks WHERE NOT granted)";
+    watcher.wait_for(&format!("SELECT pg_last_wal_replay_lsn() >= '{end}' OR {is_waiting}"), "t");
+    assert_eq!(reader.value(CREDITS), "1:1 2:100 3:100");
 }

@@ -30,16 +30,11 @@ pub struct Index {
 }
 
 impl Index {
+    /// No lock on the table would do: ALTER INDEX takes none, and neither does a standby's replay of REINDEX.
     pub fn open(table: Rel, name: &str) -> Option<Self> {
-        let index = Self::pin(table, name)?;
-        index.valid.lock(Lock::Read);
-        Some(index)
-    }
-
-    /// A lock for writing on the table is enough: whatever drops or rebuilds an index waits for the table's writers.
-    fn pin(table: Rel, name: &str) -> Option<Self> {
         let mut indexes = table.index_oids().into_iter().filter_map(Open::pin);
         let valid = indexes.find(|index| index.raw_name() == name.as_bytes())?;
+        valid.lock(Lock::Read);
         Some(Self { valid, name: name.to_owned(), copies: OnceCell::new() })
     }
 
@@ -108,8 +103,7 @@ pub struct Heap {
 impl Heap {
     pub fn try_open(table: Oid, index: &str, lock: Lock) -> Option<Self> {
         let table = Open::new(table, lock)?;
-        let open = if matches!(lock, Lock::Write) { Index::pin } else { Index::open };
-        Some(Self { index: open(*table, index)?, table })
+        Some(Self { index: Index::open(*table, index)?, table })
     }
 
     pub fn open(table: Oid, index: &str, lock: Lock) -> Self {
