@@ -59,3 +59,22 @@ fn a_standby_replays_a_reindex_only_once_its_readers_are_done() {
     watcher.wait_for(&format!("SELECT pg_last_wal_replay_lsn() >= '{end}' OR {is_waiting}"), "t");
     assert_eq!(reader.value(CREDITS), "1:1 2:100 3:100");
 }
+
+#[test]
+fn a_table_stays_locked_when_the_cursor_that_first_used_it_fails() {
+    let (_db, main, mut branch) = shop(
+        "CREATE INDEX by_credit ON customer (credit);
+         CREATE FUNCTION total(n int) RETURNS bigint LANGUAGE plpgsql
+         AS 'BEGIN RETURN (SELECT sum(credit) FROM customer) / (2 - n); END';",
+    );
+    branch.run("UPDATE customer SET credit = 1 WHERE id = 1");
+    branch.run("BEGIN; DECLARE c CURSOR FOR SELECT total(n) FROM generate_series(1, 2) n");
+    branch.run("FETCH c; SAVEPOINT s");
+    branch.fails("22012", "FETCH c");
+    branch.run("ROLLBACK TO s");
+    let drop = main.spawn("DROP INDEX by_credit");
+    drop.blocks();
+    branch.run("UPDATE customer SET credit = 2 WHERE id = 2; COMMIT");
+    drop.succeeds();
+    assert_eq!(branch.value(CREDITS), "1:1 2:2 3:100");
+}

@@ -80,11 +80,8 @@ pub unsafe fn of(relation: pg_sys::Relation) -> &'static Table {
 /// For a table or a view that the caller has locked.
 pub fn patch(relation: Oid, content: Content, observing: bool) -> &'static Table {
     let table = find(relation).unwrap_or_else(|| {
-        // The statement's own lock could go with a rollback to a savepoint, while the patch stays.
-        let rel = Open::pin(relation).expect("a locked table");
-        if backend::in_subtransaction() {
-            rel.lock(Lock::Read);
-        }
+        // The statement's own lock could go with a savepoint or a cursor that fails, while the patch stays.
+        let rel = Open::new(relation, Lock::Read).expect("a locked table");
         if !rel.is_view() && !patch::is_heap(*rel) {
             let what =
                 if observing { "recording a merge's writes to" } else { "writing or locking" };
