@@ -78,3 +78,20 @@ fn a_table_stays_locked_when_the_cursor_that_first_used_it_fails() {
     drop.succeeds();
     assert_eq!(branch.value(CREDITS), "1:1 2:2 3:100");
 }
+
+#[test]
+fn a_write_is_logged_once_while_mains_key_has_two_indexes() {
+    let (_db, mut main, mut branch) = shop("CREATE EXTENSION amcheck;");
+    branch.run("UPDATE customer SET credit = 1 WHERE id = 1");
+    branch.run("BEGIN; SET LOCAL enable_seqscan = off; SELECT credit FROM customer WHERE id = 1");
+    let index = index_of(&mut main, "twin");
+    let reindex = main.spawn_blocked("REINDEX INDEX CONCURRENTLY customer_pkey");
+    branch.run(
+        "INSERT INTO customer (name) VALUES ('Di'); UPDATE customer SET credit = 2 WHERE id = 2",
+    );
+    branch.run("COMMIT");
+    let (mut main, _) = reindex.succeeds();
+    assert_eq!(main.value("SELECT count(*) FROM ramal_log('b')"), "3");
+    main.run(&format!("SELECT bt_index_check('{index}', true); SELECT ramal_merge('b')"));
+    assert_eq!(main.value(CREDITS), "1:1 2:2 3:100 4:100");
+}

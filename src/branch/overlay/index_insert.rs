@@ -71,10 +71,10 @@ impl Entry {
             check != UNIQUE_CHECK_NO && !(unchanged && self.index.rel.definition().indimmediate);
         let waits = check != UNIQUE_CHECK_PARTIAL;
         let mut is_unique = !checks || !self.has_rival(waits);
-        let twin = self
-            .index
-            .twin(self.storage)
-            .filter(|_| check != UNIQUE_CHECK_EXISTING && !last.is_some_and(|last| last.heap_only));
+        let twin =
+            self.index.twin(self.storage).filter(|_| !self.index.is_spare()).filter(|_| {
+                check != UNIQUE_CHECK_EXISTING && !last.is_some_and(|last| last.heap_only)
+            });
         if let Some(twin) = twin {
             let prefix = self.index.is_btree.then(|| self.table.content.to_sql());
             let (mut datums, mut nulls) = split(prefix.iter().chain(&self.values).copied());

@@ -55,8 +55,10 @@ pub struct Index {
 }
 
 enum Twin {
-    /// The twin's own index on the key.
-    Key,
+    /// The twin's own index on the key. During a concurrent reindex two indexes share it, and the spare only reads.
+    Key {
+        is_spare: bool,
+    },
     Named(String, OnceCell<Option<heap::Index>>),
 }
 
@@ -302,7 +304,7 @@ impl Table {
         for index in self.indexes.borrow().iter().filter(|index| index.twin.borrow().is_none()) {
             let link = links.iter().find(|(original, _)| *original == index.rel.oid());
             index.twin.replace(link.map(|(_, name)| match *name == storage.layout.heaps[0].1 {
-                true => Twin::Key,
+                true => Twin::Key { is_spare: self.key_index_is_served() },
                 false => Twin::Named(name.clone(), OnceCell::new()),
             }));
         }
@@ -339,7 +341,7 @@ impl Index {
     pub fn twin<'a>(&self, storage: &'a Storage) -> Option<&'a heap::Index> {
         let twin = storage.heap(Store::Twin);
         match self.twin.borrow().as_ref()? {
-            Twin::Key => Some(&twin.index),
+            Twin::Key { .. } => Some(&twin.index),
             // SAFETY: the link is dropped only along with the storage.
             Twin::Named(name, opened) => opened
                 .get_or_init(|| heap::Index::open(*twin.table, name))
@@ -350,7 +352,12 @@ impl Index {
 
     /// That index has the anchors too.
     pub fn uses_key_twin(&self) -> bool {
-        matches!(*self.twin.borrow(), Some(Twin::Key))
+        matches!(*self.twin.borrow(), Some(Twin::Key { .. }))
+    }
+
+    /// Another index of the table gives its twin the entries.
+    pub fn is_spare(&self) -> bool {
+        matches!(*self.twin.borrow(), Some(Twin::Key { is_spare: true }))
     }
 
     fn opened_twin(&self) -> Option<Rel> {
