@@ -95,3 +95,21 @@ fn a_write_is_logged_once_while_mains_key_has_two_indexes() {
     main.run(&format!("SELECT bt_index_check('{index}', true); SELECT ramal_merge('b')"));
     assert_eq!(main.value(CREDITS), "1:1 2:2 3:100 4:100");
 }
+
+#[test]
+fn a_merge_finds_its_rows_when_the_index_on_their_key_is_swapped_meanwhile() {
+    let (db, mut main, mut branch) = shop("INSERT INTO audit (what) VALUES ('old');");
+    branch.run("UPDATE customer SET credit = 1 WHERE id = 1; UPDATE orders SET total = 0");
+    branch.run("UPDATE audit SET what = 'new'");
+    let (mut reader, mut locker) = (db.session(), db.session());
+    reader.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+    let reindex = db.session().spawn_blocked("REINDEX INDEX CONCURRENTLY audit_pkey");
+    locker.run("BEGIN; SELECT FROM customer FOR UPDATE");
+    let merge = branch.spawn_blocked("SELECT ramal_merge('b')");
+    reader.run("COMMIT");
+    main.wait_for("SELECT to_regclass('audit_pkey_ccold') IS NOT NULL", "t");
+    locker.run("COMMIT");
+    merge.succeeds();
+    reindex.succeeds();
+    assert_eq!(main.value("SELECT what FROM audit"), "new");
+}

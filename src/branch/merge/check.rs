@@ -151,14 +151,15 @@ impl<'a> Table<'a> {
         found: &'a mut dyn FnMut(&Storage, &[Value]),
     ) -> Self {
         let (table, view) = (*storage.table, check.snapshot.view());
+        let is_key = |index: &&Open| Some(index.oid()) == storage.layout.key_index;
         let mut indexes = table.indexes();
+        // A concurrent reindex may have replaced the key's since; it stays complete while the table is locked.
         indexes.retain(|index| {
             index.definition().indisunique
-                && index.definition().indisvalid
+                && (index.definition().indisvalid || is_key(&index))
                 && index.access_method() == BTREE_AM_OID
         });
         indexes.iter().for_each(|index| index.lock(Lock::Read));
-        let is_key = |index: &&Open| Some(index.oid()) == storage.layout.key_index;
         let unique = |index: &Open| Unique {
             scan: Scan::new(table, **index, view),
             values: IndexValues::new(**index),
