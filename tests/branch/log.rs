@@ -61,3 +61,18 @@ fn a_write_that_waited_for_its_row_is_logged_once() {
     main.run("SELECT ramal_merge('b')");
     assert_eq!(main.value(CREDITS), "1:111 2:101 3:100");
 }
+
+#[test]
+fn a_merge_of_a_damaged_log_fails_rather_than_lose_a_write() {
+    let (_db, mut main, mut branch) = shop("");
+    branch.run("UPDATE customer SET credit = 1");
+    let prefix =
+        main.value("SELECT prefix FROM ramal.storage WHERE relation = 'customer'::regclass");
+    main.run(&format!("DELETE FROM ramal_store.{prefix}_twin WHERE id = 2"));
+    let error = main.fails("RM004", "SELECT ramal_merge('b')");
+    assert!(
+        error.detail_json()["error"]["message"].as_str().unwrap().contains("storage"),
+        "{error}"
+    );
+    assert_eq!(main.value(CREDITS), "1:100 2:100 3:100");
+}

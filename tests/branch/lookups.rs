@@ -120,3 +120,19 @@ fn a_replay_follows_rows_that_are_written_again_and_again() {
         assert_eq!(session.rows(rows), in_branch, "{finish}");
     }
 }
+
+#[test]
+fn an_old_snapshot_finds_its_own_row_beside_the_one_that_another_deleted() {
+    let db =
+        Database::with("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 0)");
+    let (mut old, mut other) = (db.session(), db.session());
+    for side in ["SELECT ramal_begin('b')", "SELECT ramal_checkout('main')"] {
+        other.run(side);
+        old.run(&format!("SELECT ramal_checkout('{}')", other.value("SELECT ramal_current()")));
+        old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; TABLE t");
+        other.run("DELETE FROM t");
+        old.run("INSERT INTO t VALUES (1, 1)");
+        assert_eq!(old.rows("SELECT n FROM t WHERE id = 1 ORDER BY n"), ["0", "1"], "{side}");
+        old.run("ROLLBACK");
+    }
+}

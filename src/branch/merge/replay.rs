@@ -169,6 +169,7 @@ impl Replay<'_> {
             let (log, scratch) = (self.log, Scratch::new());
             let (mut running, mut entries) =
                 (self.start(&statement, role), log.entries(&statement));
+            let mut owed: i64 = statement.parts.iter().map(|part| part.entries).sum();
             loop {
                 let entry = entries.next();
                 let before = entry.as_ref().map_or(statement.last_seq, |entry| entry.seq);
@@ -178,10 +179,15 @@ impl Replay<'_> {
                     self.take_on_settings(&statement);
                 }
                 let Some(entry) = entry else { break };
+                owed -= i64::from(entry.outcome != Outcome::Conflicted);
                 suspect(entry.seq, entry.seq);
                 scratch.fresh(|| self.entry(&mut running, &statement, &entry));
             }
             suspect(statement.first_seq, statement.last_seq);
+            // A rebase is the way to leave out what a migration has dropped.
+            if owed != 0 && self.building.is_none() {
+                refuse_damaged_log();
+            }
             self.steering.steer(Steering::default());
             if running.run.is_plain() && self.building.is_none() {
                 self.open = Some(running);
@@ -350,6 +356,11 @@ impl Replay<'_> {
         running.feed(write, storage, &row, subject);
         self.replayed += i64::from(entry.outcome != Outcome::Conflicted);
     }
+}
+
+fn refuse_damaged_log() -> ! {
+    let message = "the branch's storage does not have exactly the rows that the statement wrote";
+    Error::new(Code::INTERNAL, message).raise()
 }
 
 /// The executor checks the rights to the table. These are those that it took to name it, or the view before it.
