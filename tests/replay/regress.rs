@@ -150,10 +150,11 @@ impl Stage {
         observer.run(include_str!("rows_of.sql"));
         // Some tables have an index whose expression asserts who is planning.
         observer.run("SET plpgsql.check_asserts = off");
+        // SP-GiST orders equal distances at random, which two runs without ramal do not always show.
         let tables_query = format!(
             "SELECT oid::regclass, md5(replay.rows_of(oid))
              FROM pg_class WHERE relkind = 'r' AND relpersistence <> 't' AND relnamespace::regnamespace::text NOT LIKE 'ramal%'
-             AND oid > {}",
+             AND relname !~ '_ord_idx' AND oid > {}",
             observer.value("SELECT 'replay'::regnamespace::oid")
         );
         if with_ramal {
