@@ -1,10 +1,11 @@
 //! The connection: commands, queries and sessions.
 
-use super::{Body, Error, Refusal};
+use super::{Body, Error, Outstanding, Refusal};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
+use std::cell::Cell;
 use std::time::Duration;
 use ureq::http::{HeaderMap, Method, Request, Uri};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, TlsProvider};
@@ -36,10 +37,14 @@ pub struct Client {
     authorization: String,
     /// How long the server may stay silent.
     pub patience: Duration,
+    outstanding: Outstanding,
 }
 
 /// An open transaction on the server, which ends it after five idle seconds.
-pub struct Session(String);
+pub struct Session {
+    id: String,
+    bytes_sent: Cell<usize>,
+}
 
 pub(super) struct Reply {
     headers: HeaderMap,
@@ -94,7 +99,12 @@ impl Client {
             }
         };
         let (agent, api) = (config.build().into(), api_root(&address.url)?);
-        Ok(Self { agent, api, database: address.database.clone(), authorization, patience })
+        let (database, outstanding) = (address.database.clone(), Outstanding::default());
+        Ok(Self { agent, api, database, authorization, patience, outstanding })
+    }
+
+    pub fn outstanding(&self) -> Outstanding {
+        self.outstanding.clone()
     }
 
     /// Runs a statement that may write. Outside a session the server commits it.
@@ -129,7 +139,7 @@ impl Client {
         let reply = self.post("begin", b"", None)?;
         let id =
             reply.headers.get(SESSION).and_then(|id| id.to_str().ok()).ok_or(Error::Garbled)?;
-        Ok(Session(id.into()))
+        Ok(Session { id: id.into(), bytes_sent: Cell::new(0) })
     }
 
     pub fn commit(&self, session: Session) -> Result<(), Error> {
@@ -160,13 +170,28 @@ impl Client {
         body: &[u8],
         session: Option<&Session>,
     ) -> Result<Reply, Error> {
+        let bytes = match session {
+            Some(session) if body.is_empty() => session.bytes_sent.get(),
+            _ => body.len(),
+        };
+        session.inspect(|session| session.bytes_sent.update(|sent| sent + body.len()));
+        self.outstanding.during(bytes, || self.exchange(method, path, body, session))
+    }
+
+    fn exchange(
+        &self,
+        method: Method,
+        path: &str,
+        body: &[u8],
+        session: Option<&Session>,
+    ) -> Result<Reply, Error> {
         let mut request = Request::builder()
             .method(method)
             .uri(format!("{}/{path}", self.api))
             .header("authorization", &self.authorization)
             .header("content-type", "application/json");
         if let Some(session) = session {
-            request = request.header(SESSION, &session.0);
+            request = request.header(SESSION, &session.id);
         }
         let request = self
             .agent

@@ -2,6 +2,7 @@
 
 mod client;
 mod error;
+mod outstanding;
 mod records;
 mod request;
 mod schema;
@@ -9,6 +10,7 @@ mod server;
 
 pub use client::{Address, Client, Credentials, Session};
 pub use error::{Error, Refusal};
+pub use outstanding::{Outstanding, Pending};
 pub use records::{Rid, Rids};
 pub use request::{Body, Language, cypher_name, sql_name};
 pub use schema::{Kind, Schema, Type, is_valid_type_name};

@@ -61,6 +61,19 @@ impl Client {
             .collect())
     }
 
+    /// How often a record has been created, updated or deleted since the database was opened, in transactions that
+    /// are still running too. `None` if there is no such database.
+    pub fn records_written(&self) -> Result<Option<u64>, Error> {
+        let query = "SELECT createRecord + updateRecord + deleteRecord AS writes FROM schema:stats";
+        match self.query::<Value>(&Body::new(Language::Sql, query), None) {
+            Ok(rows) => {
+                rows.first().and_then(|row| row["writes"].as_u64()).map(Some).ok_or(Error::Garbled)
+            }
+            Err(Error::Refused(_)) if !self.database_exists()? => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
     /// Changes a setting of the database, for good.
     pub fn set(&self, name: &str, value: &Value) -> Result<(), Error> {
         self.run(

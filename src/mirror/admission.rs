@@ -6,6 +6,7 @@ use super::courier::Courier;
 use super::decode::slot;
 use super::fault::{Fault, Reason, Result};
 use super::ledger::Ledger;
+use super::lookout::Lookout;
 use super::model::{CHECKPOINT, LEDGER};
 use super::settings::Settings;
 use super::sink::checkpoint::{self, Source};
@@ -33,10 +34,13 @@ impl Graph {
     pub fn reach(
         settings: &Settings,
         patience: Duration,
+        grace: Duration,
         attend: fn() -> Result<()>,
     ) -> Result<Self> {
         let client = Client::new(&settings.address, &settings.credentials, patience)?;
+        let lookout = Lookout::new(&client, settings, grace);
         let courier = Courier::new(Connection::new(client), attend)?;
+        courier.set_lookout(Some(Box::new(lookout)));
         let (checkpoints, ledger) = courier.call(|connection| {
             prepare(&connection.client)?;
             Ok((

@@ -1,7 +1,9 @@
 //! Runs blocking calls on a helper thread, so that the process can be cancelled or shut down meanwhile.
 
 use super::fault::{Fault, Reason, Result};
+use super::lookout::Lookout;
 use crate::pg::{faults, worker};
+use std::cell::RefCell;
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -13,7 +15,7 @@ use std::time::Duration;
 
 /// Well within the five idle seconds after which ArcadeDB ends a session.
 const IDLE_INTERVAL: Duration = Duration::from_millis(1500);
-const ATTEND_INTERVAL: Duration = Duration::from_millis(100);
+pub const ATTEND_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What the helper thread owns. It is dropped there.
 pub trait Cargo: Send + 'static {
@@ -30,6 +32,8 @@ pub struct Courier<C> {
     is_dismissed: Arc<AtomicBool>,
     /// Called while waiting; an error ends the wait.
     attend: fn() -> Result<()>,
+    /// Ends the wait for a request that was lost.
+    lookout: RefCell<Option<Box<Lookout>>>,
 }
 
 /// The result of a job, once it has run.
@@ -69,7 +73,13 @@ impl<C: Cargo> Courier<C> {
             })?;
             Ok(bell)
         });
-        Ok(Self { jobs, bell: started.map_err(|_| Reason::SourceBusy)?, is_dismissed, attend })
+        let bell = started.map_err(|_| Reason::SourceBusy)?;
+        Ok(Self { jobs, bell, is_dismissed, attend, lookout: RefCell::default() })
+    }
+
+    /// Returns the one that it had.
+    pub fn set_lookout(&self, lookout: Option<Box<Lookout>>) -> Option<Box<Lookout>> {
+        self.lookout.replace(lookout)
     }
 
     /// Jobs run one after the other, in the order given.
@@ -88,7 +98,7 @@ impl<C: Cargo> Courier<C> {
 
     pub fn wait<T>(&self, receipt: &Receipt<T>) -> Result<T> {
         loop {
-            (self.attend)()?;
+            self.look_around()?;
             match receipt.collect() {
                 Some(result) => return result,
                 None => self.sleep(ATTEND_INTERVAL),
@@ -111,7 +121,12 @@ impl<C: Cargo> Courier<C> {
 
     pub fn attend(&self) -> Result<()> {
         crate::pg::check_for_interrupts();
-        (self.attend)()
+        self.look_around()
+    }
+
+    fn look_around(&self) -> Result<()> {
+        (self.attend)()?;
+        self.lookout.borrow_mut().as_mut().map_or(Ok(()), |lookout| lookout.look())
     }
 }
 

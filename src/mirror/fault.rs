@@ -74,6 +74,8 @@ reasons! {
 
     SinkUnreachable: Retry, "Check that ArcadeDB is running at ramal.arcadedb_url. The mirror keeps trying.";
     SinkTimeout: Retry, "ArcadeDB does not answer. The mirror keeps trying, and waits longer each time.";
+    RequestLost: Retry,
+        "ArcadeDB answers, but a request or its reply was lost on the way. The mirror goes on with a new connection.";
     SinkUnavailable: Retry,
         "ArcadeDB, or whatever answers at ramal.arcadedb_url, did not take the request. The mirror keeps trying.";
     Fenced: Retry, "Another writer moved the checkpoint. The mirror reads it again and goes on from there.";

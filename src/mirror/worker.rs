@@ -26,6 +26,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// How long ArcadeDB may stay silent. It doubles after each timeout, as the request may just be large.
 const FIRST_PATIENCE: Duration = Duration::from_secs(15);
+/// How long it may answer others and write nothing before a request counts as lost. It doubles after each loss.
+const FIRST_GRACE: Duration = Duration::from_secs(2);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
 /// How often an error that ArcadeDB does not call passing is met before it halts the mirror.
 const STRIKES: u32 = 4;
@@ -105,6 +107,7 @@ struct Worker {
     model: Option<Model>,
     pause: Duration,
     patience: Duration,
+    grace: Duration,
     strikes: u32,
     /// The end of the last write that ArcadeDB refused.
     suspect_until: Lsn,
@@ -120,6 +123,7 @@ impl Worker {
             model,
             pause: FIRST_PAUSE,
             patience: FIRST_PATIENCE,
+            grace: FIRST_GRACE,
             strikes,
             suspect_until,
         }
@@ -159,7 +163,7 @@ impl Worker {
 
     fn reach(&mut self) -> Result<(Settings, Graph)> {
         let settings = watch::adopt_settings()?;
-        Ok((settings.clone(), Graph::reach(&settings, self.patience, attend)?))
+        Ok((settings.clone(), Graph::reach(&settings, self.patience, self.grace, attend)?))
     }
 
     /// Returns only with a fault.
@@ -199,7 +203,10 @@ impl Worker {
                 });
                 let (sink, ledger, progress, model) =
                     (&mut sink, &mut ledger, &mut self.progress, &mut self.model);
+                // Its DDL and its reads can take long without a write, and a false alarm would start it over.
+                let lookout = sink.set_lookout(None);
                 Copy { sink, ledger, progress, post, suspect_until, model }.run()?;
+                sink.set_lookout(lookout);
             } else {
                 let stream =
                     Stream::new(transaction(Reader::open), &model, &mut sink, &mut ledger, post);
@@ -208,7 +215,8 @@ impl Worker {
                     stream.suspect_until(suspect_until).follow(catalog.horizon),
                 );
                 if post.details().applied > start.max(Some(suspect_until)) {
-                    (self.pause, self.patience, self.strikes) = (FIRST_PAUSE, FIRST_PATIENCE, 0);
+                    (self.patience, self.grace) = (FIRST_PATIENCE, FIRST_GRACE);
+                    (self.pause, self.strikes) = (FIRST_PAUSE, 0);
                 }
                 needs_copy = stopped? == Stop::NeedsCopy;
             }
@@ -227,6 +235,7 @@ impl Worker {
             return Ok(());
         }
         if let Some((mut sink, mut ledger)) = self.reach()?.1.admit_if_own(&control, self.post) {
+            sink.set_lookout(None);
             ledger.start_afresh();
             sink.complete = false;
             sink.stage_ledger(&ledger);
@@ -246,8 +255,10 @@ impl Worker {
         {
             return guard_disk();
         }
-        if fault.reason == Reason::SinkTimeout {
-            self.patience = LONGEST_PATIENCE.min(self.patience * 2);
+        match fault.reason {
+            Reason::SinkTimeout => self.patience = LONGEST_PATIENCE.min(self.patience * 2),
+            Reason::RequestLost => self.grace = LONGEST_PATIENCE.min(self.grace * 2),
+            _ => {}
         }
         // ArcadeDB gives passing and permanent errors one status, and a write holds many transactions.
         if matches!(fault.cause, Some(Cause::Arcadedb(_)))

@@ -79,6 +79,50 @@ fn a_request_that_arrives_after_its_retry_is_fenced_out() {
 }
 
 #[test]
+fn a_request_that_vanishes_is_given_up_without_waiting_for_the_timeout() {
+    let (mut m, proxy, cluster) = private(&[]);
+    let logged = || ["request_lost", "sink_timeout"].map(|why| cluster.log().matches(why).count());
+    // In an outage the probes vanish too, until the network is back.
+    for (id, is_outage) in [(2, false), (3, true)] {
+        let ([lost, timeouts], injected) = (logged(), proxy.injected());
+        match is_outage {
+            false => proxy.once_on("CREATE (n:`note`", ProxyFault::Swallow),
+            true => proxy.always(ProxyFault::Swallow),
+        }
+        m.pg.run(&format!("INSERT INTO note VALUES ({id})"));
+        proxy.wait_past(injected + if is_outage { 2 } else { 0 });
+        proxy.clear();
+        m.check();
+        assert!(logged()[0] > lost && logged()[1] == timeouts, "{}", cluster.log());
+    }
+}
+
+#[test]
+fn a_slow_request_is_not_sent_again_while_arcadedb_writes() {
+    let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+    m.graph.sql("CREATE VERTEX TYPE other");
+    proxy.always_on("CREATE (n:`note`", ProxyFault::Delay(Duration::from_secs(5)));
+    let waiter =
+        m.db.session().spawn("BEGIN; INSERT INTO note VALUES (2); COMMIT; SELECT ramal_wait()");
+    // These stand for the request's own writes, which are not committed yet either.
+    eventually("the slow request", || {
+        m.graph.try_cypher("CREATE (n:other {zero: 0}) RETURN 1 / n.zero").unwrap_err();
+        waiter.is_finished()
+    });
+    waiter.succeeds();
+    assert_eq!((m.notes(), proxy.injected()), (json!([1, 2]), 1));
+    m.check();
+}
+
+#[test]
+fn a_slow_request_that_looks_lost_gets_more_time_at_each_try() {
+    let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+    proxy.always_on("CREATE (n:`note`", ProxyFault::Delay(Duration::from_secs(5)));
+    m.apply("INSERT INTO note VALUES (2)");
+    assert!(proxy.injected() <= 3, "sent {} times", proxy.injected());
+}
+
+#[test]
 fn an_emptied_or_dropped_graph_is_copied_again() {
     let mut m = Mirror::of(NOTES);
     m.graph.cypher("MATCH (n) DETACH DELETE n");

@@ -15,6 +15,8 @@ pub enum ProxyFault {
     Delay(Duration),
     /// The connection is closed at once, and the request carried out late.
     DeliverLate(Duration),
+    /// The connection is closed, and the request kept for `deliver_first_kept`.
+    Keep,
     /// The connection is closed, and the request dropped.
     Reset,
     CutReply,
@@ -25,6 +27,8 @@ pub enum ProxyFault {
     Echo(u16),
     /// No answer while the fault is in force; then the connection is closed.
     Hang,
+    /// The request is dropped, and the connection stays open and silent for as long as the client waits.
+    Swallow,
     /// This text in the reply's body becomes that.
     Rewrite(&'static str, &'static str),
 }
@@ -36,12 +40,14 @@ struct Plan {
     injected: usize,
     /// The first line of each request.
     requests: Vec<String>,
+    kept: Option<Vec<u8>>,
     is_closed: bool,
 }
 
 /// Derefs to an endpoint that leads through it.
 pub struct Proxy {
     endpoint: ArcadeEndpoint,
+    upstream_port: u16,
     plan: Arc<Mutex<Plan>>,
 }
 
@@ -83,7 +89,8 @@ impl Proxy {
                 });
             }
         });
-        Self { endpoint: ArcadeEndpoint { url, port, password: upstream.password.clone() }, plan }
+        let endpoint = ArcadeEndpoint { url, port, password: upstream.password.clone() };
+        Self { endpoint, upstream_port, plan }
     }
 
     /// Breaks the next request that commits.
@@ -108,6 +115,15 @@ impl Proxy {
     pub fn clear(&self) {
         let mut plan = self.plan.lock().unwrap();
         (plan.always, plan.once) = (None, None);
+    }
+
+    /// Has ArcadeDB carry out the first request that was kept, which must succeed.
+    pub fn deliver_first_kept(&self) {
+        let request = self.plan.lock().unwrap().kept.take().expect("a kept request");
+        let mut upstream = TcpStream::connect(("127.0.0.1", self.upstream_port)).unwrap();
+        upstream.write_all(&request).unwrap();
+        let reply = Message::read(&mut BufReader::new(upstream)).unwrap();
+        assert!(reply.head.starts_with("HTTP/1.1 200"), "{}", reply.head);
     }
 
     /// How many requests have been broken.
@@ -158,6 +174,9 @@ impl Plan {
         };
         let fault = self.once.take_if(applies).or_else(|| self.always.clone().take_if(applies));
         self.injected += usize::from(fault.is_some());
+        if matches!(fault, Some((_, ProxyFault::Keep))) {
+            self.kept.get_or_insert_with(|| request.bytes());
+        }
         fault.map(|(_, fault)| fault)
     }
 }
@@ -213,7 +232,7 @@ fn serve(client: impl Read + Write, upstream_port: u16, plan: &Mutex<Plan>) -> i
         let fault = plan.lock().unwrap().fault_for(&request);
         let reply = match fault {
             None => forward(&request)?,
-            Some(ProxyFault::Reset) => return Ok(()),
+            Some(ProxyFault::Reset | ProxyFault::Keep) => return Ok(()),
             Some(ProxyFault::LoseReply) => return forward(&request).map(drop),
             Some(ProxyFault::Delay(time)) => {
                 std::thread::sleep(time);
@@ -249,6 +268,7 @@ fn serve(client: impl Read + Write, upstream_port: u16, plan: &Mutex<Plan>) -> i
                 let error = serde_json::json!({"error": echo, "detail": echo, "exceptionArgs": echo, "exception": class});
                 Message::reply(status, error.to_string())
             }
+            Some(ProxyFault::Swallow) => return io::copy(&mut client, &mut io::sink()).map(drop),
             Some(ProxyFault::Hang) => {
                 while matches!(plan.lock().unwrap().always, Some((_, ProxyFault::Hang))) {
                     std::thread::sleep(Duration::from_millis(10));

@@ -11,10 +11,11 @@ pub use connection::Connection;
 pub use requests::drafts;
 
 use super::board::{Post, Ticket};
-use super::courier::{Courier, Receipt};
+use super::courier::{ATTEND_INTERVAL, Courier, Receipt};
 use super::decode::Position;
 use super::fault::{Fault, Result};
 use super::ledger::Ledger;
+use super::lookout::Lookout;
 use super::plan::Clause;
 use crate::arcadedb::{Body, Client};
 use crate::pg::faults;
@@ -158,7 +159,13 @@ impl Sink {
 
     /// Until a write returns or the worker is woken.
     pub fn sleep(&self, longest: Duration) {
-        self.courier.sleep(longest);
+        let is_waiting = !self.flights.is_empty();
+        self.courier.sleep(if is_waiting { longest.min(ATTEND_INTERVAL) } else { longest });
+    }
+
+    /// Returns the one that it had.
+    pub fn set_lookout(&self, lookout: Option<Box<Lookout>>) -> Option<Box<Lookout>> {
+        self.courier.set_lookout(lookout)
     }
 
     pub fn attend(&self) -> Result<()> {
