@@ -12,16 +12,11 @@ use super::settings::Settings;
 use super::sink::checkpoint::{self, Source};
 use super::sink::{Checkpoint, Connection, Sink};
 use crate::arcadedb::{Client, Error};
-use crate::pg::backend::Local;
 use crate::pg::{wal, worker};
-use std::cell::Cell;
 use std::time::Duration;
 
 /// The first release that says whether a session's commit took place.
 const OLDEST_ARCADEDB: (u32, u32) = (26, 10);
-
-/// A claim whose reply never came may still land, so the next one must be the same.
-static UNCONFIRMED_LINEAGE: Local<Cell<Option<u128>>> = Local::cell(None);
 
 /// A graph that has been reached and read, and not yet written to.
 pub struct Graph {
@@ -55,15 +50,19 @@ impl Graph {
     pub fn admit(mut self, control: &Control, post: &'static Post) -> Result<(Sink, Ledger)> {
         let verdict = self.judge(control);
         let is_own = verdict.is_ok() || verdict == Err(Reason::CheckpointBehind);
-        if self.checkpoints.is_empty() || control.resync && control.take_over && !is_own {
-            self.claim()?;
+        let must_claim =
+            self.checkpoints.is_empty() || control.resync && control.take_over && !is_own;
+        if must_claim {
+            self.claim(control)?;
         } else if !(control.resync && is_own) {
             verdict.map_err(|reason| Fault {
                 lsn: Some(self.checkpoints[0].progress.lsn),
                 ..reason.into()
             })?;
         }
-        UNCONFIRMED_LINEAGE.set(None);
+        if must_claim || control.is_claiming {
+            worker::transaction(control::confirm_claim);
+        }
         let (mut sink, mut ledger) = self.into_sink(post);
         if control.resync || control.released_at.is_some() {
             ledger.start_afresh();
@@ -114,11 +113,11 @@ impl Graph {
     }
 
     /// Writes a new checkpoint in place of whatever is there.
-    fn claim(&mut self) -> Result<()> {
-        let number = UNCONFIRMED_LINEAGE.get().unwrap_or_else(|| fastrand::u128(..));
-        UNCONFIRMED_LINEAGE.set(Some(number));
-        let lineage = format!("{number:032x}");
-        worker::transaction(|| control::set_lineage(Some(&lineage)));
+    fn claim(&mut self, control: &Control) -> Result<()> {
+        // An earlier claim may still land, also from before a crash, so this one must be the same.
+        let earlier = control.lineage.clone().filter(|_| control.is_claiming);
+        let lineage = earlier.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
+        worker::transaction(|| control::begin_claim(&lineage));
         self.ledger.start_afresh();
         let (checkpoint, ledger, replace) =
             (Checkpoint::new(source(lineage)), self.ledger.clone(), !self.checkpoints.is_empty());

@@ -5,10 +5,15 @@ use crate::pg::value::Jsonb;
 use crate::pg::wal::Lsn;
 use crate::pg::{Oid, catalog, spi};
 
+/// Follows the stored lineage until a checkpoint is known to have it.
+const UNCONFIRMED: &str = "?";
+
 pub struct Control {
     pub halt: Option<Fault>,
     /// Names the checkpoint that this database wrote.
     pub lineage: Option<String>,
+    /// The request that writes that checkpoint has had no answer, and may still land.
+    pub is_claiming: bool,
     /// Where the WAL stood when the mirror gave its slot up, which then still vouched for the checkpoint.
     pub released_at: Option<Lsn>,
     pub resync: bool,
@@ -24,12 +29,16 @@ pub fn read() -> Control {
     let query = spi::catalog(
         "SELECT halt, lineage, released_at, resync, take_over FROM ramal.mirror_control",
     );
-    let control = query.first(|row| Control {
-        halt: row.get::<Option<Jsonb>>(0).and_then(|halt| serde_json::from_str(&halt.0).ok()),
-        lineage: row.get(1),
-        released_at: row.get(2),
-        resync: row.get(3),
-        take_over: row.get(4),
+    let control = query.first(|row| {
+        let lineage: Option<String> = row.get(1);
+        Control {
+            halt: row.get::<Option<Jsonb>>(0).and_then(|halt| serde_json::from_str(&halt.0).ok()),
+            is_claiming: lineage.as_ref().is_some_and(|lineage| lineage.ends_with(UNCONFIRMED)),
+            lineage: lineage.map(|lineage| lineage.trim_end_matches(UNCONFIRMED).into()),
+            released_at: row.get(2),
+            resync: row.get(3),
+            take_over: row.get(4),
+        }
     });
     control.expect("the row of ramal.mirror_control")
 }
@@ -49,8 +58,19 @@ pub fn request_resync(take_over: bool) {
         .run();
 }
 
-pub fn set_lineage(lineage: Option<&str>) {
-    spi::catalog("UPDATE ramal.mirror_control SET lineage = $1").bind(lineage).run();
+pub fn begin_claim(lineage: &str) {
+    let unconfirmed = format!("{lineage}{UNCONFIRMED}");
+    spi::catalog("UPDATE ramal.mirror_control SET lineage = $1").bind(unconfirmed.as_str()).run();
+}
+
+pub fn confirm_claim() {
+    spi::catalog("UPDATE ramal.mirror_control SET lineage = rtrim(lineage, $1)")
+        .bind(UNCONFIRMED)
+        .run();
+}
+
+pub fn forget_lineage() {
+    spi::catalog("UPDATE ramal.mirror_control SET lineage = NULL").run();
 }
 
 pub fn release(at: Lsn) {

@@ -246,7 +246,7 @@ impl Worker {
             }
             sink.call(checkpoint::delete)?;
         }
-        transaction(|| (control::set_lineage(None), control::clear_requests()));
+        transaction(|| (control::forget_lineage(), control::clear_requests()));
         Ok(())
     }
 

@@ -146,6 +146,24 @@ fn a_claim_of_the_graph_that_lands_after_its_retry_began_is_still_its_own() {
 }
 
 #[test]
+fn a_claim_of_the_graph_that_lands_after_a_crash_is_still_its_own() {
+    let (mut m, proxy, cluster) = private(&[]);
+    let claim = "INSERT INTO RamalCheckpoint";
+    proxy.always_on(claim, ProxyFault::Keep);
+    m.graph.sql("DELETE FROM RamalCheckpoint");
+    m.pg.run("INSERT INTO note VALUES (2)");
+    proxy.wait_past(0);
+    cluster.kill();
+    let injected = proxy.injected();
+    cluster.start();
+    // The next worker has found no checkpoint either, and has claimed the graph again.
+    proxy.wait_past(injected);
+    proxy.deliver_first_kept();
+    proxy.clear();
+    m.reconnected(&cluster).apply("INSERT INTO note VALUES (3)");
+}
+
+#[test]
 fn writes_go_on_while_arcadedb_is_down_and_the_graph_catches_up() {
     let (arcadedb, mut m) = (ArcadeDb::new(), Mirror::unmapped(NOTES));
     m.set("ramal.arcadedb_url", &arcadedb.url);

@@ -352,7 +352,7 @@ fn forget(relations: Vec<Oid>) {
     lifecycle::call_worker_at_commit(is_last);
     let Some(halt) = control::read().halt else { return };
     if is_last && halt.reason.doubts_ownership() {
-        control::set_lineage(None);
+        control::forget_lineage();
     }
     if is_last || halt.relation.is_some_and(|relation| relations.contains(&relation.into())) {
         control::resume();
