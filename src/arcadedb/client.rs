@@ -30,6 +30,8 @@ pub enum Credentials {
     Token(String),
 }
 
+/// Clones share a pool of connections.
+#[derive(Clone)]
 pub struct Client {
     agent: ureq::Agent,
     api: String,

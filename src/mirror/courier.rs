@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
 use std::time::Duration;
 
 /// Well within the five idle seconds after which ArcadeDB ends a session.
-const IDLE_INTERVAL: Duration = Duration::from_millis(1500);
+pub const IDLE_INTERVAL: Duration = Duration::from_millis(1500);
 pub const ATTEND_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What the helper thread owns. It is dropped there.
@@ -75,6 +75,11 @@ impl<C: Cargo> Courier<C> {
         });
         let bell = started.map_err(|_| Reason::SourceBusy)?;
         Ok(Self { jobs, bell, is_dismissed, attend, lookout: RefCell::default() })
+    }
+
+    /// Another thread, whose waits attend to the same.
+    pub fn beside(&self, cargo: C) -> Result<Self> {
+        Self::new(cargo, self.attend)
     }
 
     /// Returns the one that it had.

@@ -229,10 +229,8 @@ impl Copy<'_> {
         }
         let planner = Planner::new(model, scope);
         match planner.plain_insert(index) {
-            Some((empty, insert)) => self.send_rows(model, source, index, &empty, |sink, rows| {
-                sink.stage(insert(&rows));
-                sink.write(&[])
-            }),
+            Some((empty, insert)) => self
+                .send_rows(model, source, index, &empty, |sink, rows| sink.insert(insert(&rows))),
             None => self.send_rows(model, source, index, &Rows::default(), |sink, rows| {
                 sink.write(&[planner.create(index, rows)])
             }),

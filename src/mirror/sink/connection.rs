@@ -1,10 +1,11 @@
 //! The helper thread's side: a client, and the session that it has open.
 
 use super::Checkpoint;
+use super::turn::Turn;
 use crate::arcadedb::Language::Cypher;
 use crate::arcadedb::{Body, Client, Error, Session};
 use crate::mirror::courier::Cargo;
-use crate::mirror::fault::{Reason, Result};
+use crate::mirror::fault::{Cause, Fault, Reason, Result};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use std::time::Duration;
 
@@ -45,6 +46,28 @@ impl Connection {
             }
             Ok(this.session.take().map_or(Ok(()), |session| this.client.commit(session))?)
         })
+    }
+
+    /// The same while another connection writes too: drafts at once, and commits in its turn.
+    pub fn commit_in_turn(
+        &mut self,
+        turn: Option<Turn>,
+        bodies: &[Body],
+        fenced: &Body,
+        stamp: i64,
+    ) -> Result<()> {
+        let drafted = self.draft(bodies);
+        turn.map_or(Ok(()), |turn| turn.wait(|| self.idle()))?;
+        match drafted.and_then(|()| self.commit(&[], fenced, stamp)) {
+            // Both wrote a page that ArcadeDB cannot merge. The other now waits for this one.
+            Err(Fault { cause: Some(Cause::Arcadedb(refusal)), .. })
+                if &refusal.exception == "ConcurrentModificationException" =>
+            {
+                self.roll_back();
+                self.commit(bodies, fenced, stamp)
+            }
+            outcome => outcome,
+        }
     }
 
     /// Sending it twice is safe: the fence lets it through once, and the stamp tells whether it has been.

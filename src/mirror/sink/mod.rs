@@ -5,6 +5,7 @@
 pub mod checkpoint;
 mod connection;
 mod requests;
+mod turn;
 
 pub use checkpoint::Checkpoint;
 pub use connection::Connection;
@@ -24,6 +25,7 @@ use crate::pg::wal::{self, Lsn};
 use checkpoint::Progress;
 use std::collections::VecDeque;
 use std::time::Duration;
+use turn::Turn;
 
 /// One on the wire, and one ready.
 const MAX_FLIGHTS: usize = 2;
@@ -43,11 +45,16 @@ struct Flight {
     receipt: Receipt<()>,
     lsn: Lsn,
     commits: bool,
+    is_on_second: bool,
     contents: Contents,
 }
 
 pub struct Sink {
     courier: Courier<Connection>,
+    /// For every other insert of a copy.
+    second: Option<Courier<Connection>>,
+    /// Follows the last insert, unless another kind of write has come since.
+    turn: Option<Turn>,
     post: &'static Post,
     /// As it will be when all that was sent has committed.
     progress: Progress,
@@ -63,6 +70,8 @@ impl Sink {
         let (durable, complete) = (progress.lsn, progress.complete);
         Self {
             courier,
+            second: None,
+            turn: None,
             post,
             progress,
             durable,
@@ -93,9 +102,10 @@ impl Sink {
     /// Sends a part of the transaction that ends at `lsn`, to be committed later.
     pub fn draft(&mut self, clauses: &[Clause], lsn: Lsn, contents: Contents) -> Result<()> {
         let bodies = drafts(clauses);
-        self.make_room(MAX_FLIGHTS - 1)?;
+        self.make_room_for_one()?;
         let receipt = self.courier.submit(move |connection| connection.draft(&bodies));
-        self.flights.push_back(Flight { receipt, lsn, commits: false, contents });
+        let flight = Flight { receipt, lsn, commits: false, is_on_second: false, contents };
+        self.flights.push_back(flight);
         Ok(())
     }
 
@@ -114,21 +124,52 @@ impl Sink {
         position: Position,
         contents: Contents,
     ) -> Result<()> {
-        let next = self.progress.next(position, self.complete, wal::timeline());
         let mut groups = requests::groups(clauses);
-        let fenced = requests::body(&checkpoint::fence(), groups.pop().unwrap_or_default());
-        let fenced =
-            fenced.bind("old", (self.progress.stamp, self.progress.lsn)).bind("new", &next);
+        let (fenced, next) = self.fence(groups.pop().unwrap_or_default(), position);
         let mut bodies = std::mem::take(&mut self.staged);
         bodies.extend(requests::unfenced(&groups));
-        self.make_room(MAX_FLIGHTS - 1)?;
+        self.make_room_for_one()?;
         faults::point("mirror_before_commit");
         let stamp = next.stamp;
         let receipt =
             self.courier.submit(move |connection| connection.commit(&bodies, &fenced, stamp));
-        self.flights.push_back(Flight { receipt, lsn: position.end, commits: true, contents });
+        let flight =
+            Flight { receipt, lsn: next.lsn, commits: true, is_on_second: false, contents };
+        self.flights.push_back(flight);
         self.progress = next;
         Ok(())
+    }
+
+    /// Like `write`, for new records that need nothing from the insert before. Two connections take turns, so that
+    /// ArcadeDB makes the records of one while it commits, and indexes, those of the other.
+    pub fn insert(&mut self, body: Body) -> Result<()> {
+        let is_on_second =
+            self.turn.is_some() && self.flights.back().is_some_and(|last| !last.is_on_second);
+        if is_on_second && self.second.is_none() {
+            let client = self.courier.call(|connection| Ok(connection.client.clone()))?;
+            self.second = Some(self.courier.beside(Connection::new(client))?);
+        }
+        self.stage(body);
+        let bodies = std::mem::take(&mut self.staged);
+        let (fenced, next) = self.fence(&[], self.position());
+        self.make_room(2 * MAX_FLIGHTS - 1)?;
+        faults::point("mirror_before_commit");
+        let (baton, following) = turn::next();
+        let (turn, stamp) = (self.turn.replace(following), next.stamp);
+        let receipt = self.courier_of(is_on_second).submit(move |connection| {
+            connection.commit_in_turn(turn, &bodies, &fenced, stamp).map(|()| baton.pass())
+        });
+        let (lsn, contents) = (next.lsn, Contents::default());
+        self.flights.push_back(Flight { receipt, lsn, commits: true, is_on_second, contents });
+        self.progress = next;
+        Ok(())
+    }
+
+    /// The statement that runs `clauses` and moves the checkpoint to `position`, and the checkpoint after it.
+    fn fence(&self, clauses: &[Clause], position: Position) -> (Body, Progress) {
+        let next = self.progress.next(position, self.complete, wal::timeline());
+        let fenced = requests::body(&checkpoint::fence(), clauses);
+        (fenced.bind("old", (self.progress.stamp, self.progress.lsn)).bind("new", &next), next)
     }
 
     /// A commit that leaves the checkpoint's position as it is.
@@ -172,9 +213,20 @@ impl Sink {
         self.courier.attend()
     }
 
+    fn courier_of(&self, is_on_second: bool) -> &Courier<Connection> {
+        self.second.as_ref().filter(|_| is_on_second).unwrap_or(&self.courier)
+    }
+
+    /// On the first connection, which does not wait for the second by itself.
+    fn make_room_for_one(&mut self) -> Result<()> {
+        let follows_inserts = self.turn.take().is_some();
+        self.make_room(if follows_inserts { 0 } else { MAX_FLIGHTS - 1 })
+    }
+
     fn make_room(&mut self, flights: usize) -> Result<()> {
         while self.flights.len() > flights {
-            let outcome = self.courier.wait(&self.flights[0].receipt);
+            let Flight { receipt, is_on_second, .. } = &self.flights[0];
+            let outcome = self.courier_of(*is_on_second).wait(receipt);
             self.land(outcome)?;
         }
         Ok(())
