@@ -65,6 +65,8 @@ pub const FAULTS: &[Fault] = {
         fault("reply cut", Passing, 8, |bank, _| break_request(bank, ProxyFault::CutReply)),
         fault("reply garbled", Passing, 8, |bank, _| break_request(bank, ProxyFault::GarbleReply)),
         fault("connection reset", Passing, 8, |bank, _| break_request(bank, ProxyFault::Reset)),
+        fault("request swallowed", Passing, 2, |bank, _| break_request(bank, ProxyFault::Swallow)),
+        fault("network silent", Passing, 1, silence_network),
         fault("status 503", Passing, 8, |bank, _| break_request(bank, ProxyFault::Status(503))),
         fault("status 500 that echoes values", Passing, 6, echo_error),
         fault("request delayed past its retry", Passing, 8, deliver_late),
@@ -212,6 +214,15 @@ fn break_request(bank: &Bank, fault: ProxyFault) {
     let injected = bank.proxy.injected();
     bank.proxy.once(fault);
     bank.proxy.wait_past(injected);
+}
+
+/// Whatever was sent meanwhile is never answered, and its connection never closed.
+fn silence_network(bank: &Bank, rng: &mut Rng) {
+    let injected = bank.proxy.injected();
+    bank.proxy.always(ProxyFault::Swallow);
+    bank.proxy.wait_past(injected);
+    sleep(Duration::from_millis(rng.u64(..2500)));
+    bank.proxy.clear();
 }
 
 /// ArcadeDB gives 500 for lasting errors too, so the mirror may halt, and must then resume.

@@ -14,12 +14,17 @@ mod faults;
 mod hardships;
 mod reader;
 mod tellers;
+mod timings;
 
 use std::time::{Duration, Instant};
 
 use bank::Bank;
 use faults::{FAULTS, Fault, Kind};
-use support::{Rng, for_each_seed, private_memory, soaking};
+use support::{Rng, for_seeds_side_by_side, private_memory, soaking};
+use timings::Timings;
+
+/// From the end of a passing fault until a new row is in the graph. Only the soak holds the mirror to it.
+const RECOVERY: Duration = Duration::from_secs(5);
 
 fn fault(name: &str) -> &'static Fault {
     FAULTS.iter().find(|fault| fault.name == name).unwrap()
@@ -37,25 +42,28 @@ fn plan(rng: &mut Rng, count: usize) -> Vec<&'static Fault> {
 
 #[test]
 fn no_fault_loses_doubles_or_tears_a_transaction() {
-    let mut recoveries = Vec::new();
-    for_each_seed(1, 10, |rng| {
+    let timings = Timings::default();
+    let _print = scopeguard::guard(&timings, |timings| println!("{timings}"));
+    // A campaign waits for half of its time, for a server to start or a delay to pass.
+    let lanes = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(5));
+    for_seeds_side_by_side(1, 10, lanes, |rng| {
         let plan = plan(rng, if soaking() { 100 } else { FAULTS.len() });
-        let bank = Bank::open("");
-        let findings = bank.under_load(rng, |bank, rng| {
+        let findings = Bank::open("").under_load(rng, |bank, rng| {
             for fault in plan {
-                let recovery = bank.suffer(fault, rng);
-                recoveries.extend((fault.kind == Kind::Passing).then_some((recovery, fault.name)));
+                let mut is_prompt = || {
+                    let start = Instant::now();
+                    let recovery = bank.suffer(fault, rng);
+                    timings.note(fault.name, recovery, start.elapsed());
+                    recovery <= RECOVERY || fault.kind != Kind::Passing || !soaking()
+                };
+                // A busy machine can make one recovery late, but only the mirror makes them all.
+                if !(0..3).any(|_| is_prompt()) {
+                    bank.books.find(format!("three recoveries in a row were late: {}", fault.name));
+                }
             }
         });
         assert!(findings.is_empty(), "{}", findings.join("\n"));
     });
-    recoveries.sort();
-    let (median, slowest) =
-        (recoveries[recoveries.len() / 2].0, &recoveries[recoveries.len() - 3..]);
-    println!(
-        "{} passing faults; streaming again after {median:.1?} at the median; slowest: {slowest:.1?}",
-        recoveries.len()
-    );
 }
 
 /// The campaign notices when a mechanism is taken out.

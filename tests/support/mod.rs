@@ -26,7 +26,7 @@ pub use process::{
     scratch_directory, signal, skip,
 };
 pub use proxy::{Proxy, ProxyFault};
-pub use random::{Rng, for_each_seed, soaking};
+pub use random::{Rng, for_each_seed, for_seeds_side_by_side, soaking};
 pub use server::Server;
 pub use session::{Background, Outcome, Session, SqlError};
 pub use wait::{eventually, within};
