@@ -137,6 +137,15 @@ impl Client {
         reply.rows()
     }
 
+    /// The plan that a query with `EXPLAIN` has in place of rows.
+    pub fn plan(&self, body: &Body) -> Result<String, Error> {
+        #[derive(Deserialize)]
+        struct Explained {
+            explain: String,
+        }
+        Ok(self.post("query", body.bytes(), None)?.parse::<Explained>()?.explain)
+    }
+
     pub fn begin(&self) -> Result<Session, Error> {
         let reply = self.post("begin", b"", None)?;
         let id =

@@ -44,6 +44,17 @@ fn a_query_sees_what_was_committed_and_takes_parameters() {
 }
 
 #[test]
+fn explain_returns_the_plan() {
+    let mut m = Mirror::of(NOTES);
+    for place in ["SELECT", "SELECT ramal_begin(); INSERT INTO note VALUES (2)"] {
+        m.pg.run(place);
+        let rows = ask(&mut m, "/* why? */ explain MATCH (n:note {id: 1}) RETURN n");
+        assert!(rows[0]["plan"].as_str().is_some_and(|plan| plan.contains("note[id]")), "{rows}");
+        assert_eq!(ask(&mut m, "PROFILE MATCH (n:note {id: 9}) RETURN n"), json!([]));
+    }
+}
+
+#[test]
 fn a_query_cannot_write_or_read_files_or_urls() {
     let mut m = Mirror::of(NOTES);
     let file = scratch_directory().join("private.csv");

@@ -9,6 +9,11 @@ pub fn may_load(query: &str) -> bool {
     parts.windows(2).any(|pair| pairs.iter().any(|banned| pair == banned))
 }
 
+/// Whether it asks for a plan in place of rows.
+pub fn is_explain(query: &str) -> bool {
+    words(query).first().is_some_and(|word| word == "EXPLAIN")
+}
+
 /// The names and keywords outside strings and comments, in capitals. Any other sign but a dot is an empty word.
 fn words(query: &str) -> Vec<String> {
     let (mut words, mut rest) = (Vec::new(), query);

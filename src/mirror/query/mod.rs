@@ -11,7 +11,7 @@ use super::model::Model;
 use super::plan::{Batch, Change, Planner, Scope};
 use super::sink::drafts;
 use super::{catalog, status};
-use crate::arcadedb::{Body, Language, Rights};
+use crate::arcadedb::{Body, Client, Language, Rights};
 use crate::pg::{self, Code, Error, RowChange};
 use access::Line;
 use serde_json::value::RawValue;
@@ -37,12 +37,17 @@ pub fn run(query: &str, parameters: &str, changes: Option<Changes>) -> Vec<Box<R
             .raise();
     }
     let body = Body::with_parameters(Language::Cypher, query, parameters.as_bytes());
-    let access = Access::after_commits();
+    let (access, is_explain) = (Access::after_commits(), guard::is_explain(query));
+    let changes = changes.filter(|_| !is_explain);
     let outcome =
         access.with_line(if changes.is_some() { Rights::Write } else { Rights::Read }, |line| {
             changes.map_or(Ok(()), |changes| contained(|| draft(line, changes)))?;
             line.call(move |connection| {
-                let rows = connection.query(&body);
+                let rows = if is_explain {
+                    plan(&connection.client, &body)
+                } else {
+                    connection.query(&body)
+                };
                 connection.roll_back();
                 Ok(rows)
             })
@@ -50,6 +55,11 @@ pub fn run(query: &str, parameters: &str, changes: Option<Changes>) -> Vec<Box<R
     outcome
         .unwrap_or_else(|fault| status::raise(fault))
         .unwrap_or_else(|fault| raise_for_query(fault))
+}
+
+fn plan(client: &Client, body: &Body) -> Result<Vec<Box<RawValue>>> {
+    let row = serde_json::json!({"plan": client.plan(body)?});
+    Ok(vec![serde_json::value::to_raw_value(&row).expect("a string as JSON")])
 }
 
 fn draft(line: &Line, changes: Changes) -> Result<()> {
