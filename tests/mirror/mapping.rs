@@ -51,6 +51,7 @@ fn what_cannot_work_is_refused_with_the_fix_in_the_hint() {
     ] {
         assert!(m.pg.fails("22023", &format!("SELECT {call}")).message.contains("is not mirrored"));
     }
+    m.pg.fails("22023", "SELECT ramal_mirror_schema(4000000000)");
     m.pg.run("BEGIN; SELECT ramal_mirror('good'); ROLLBACK");
     m.wait();
     assert_eq!((m.status("state, applied_lsn"), m.slots()), ("idle|NULL".into(), 0));

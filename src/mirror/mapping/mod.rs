@@ -232,6 +232,11 @@ pub fn mirror(relation: Oid, options: Options) {
 }
 
 pub fn mirror_schema(schema: Oid) -> Vec<Outcome> {
+    let exists = spi::catalog("SELECT EXISTS (SELECT FROM pg_namespace WHERE oid = $1)");
+    if !exists.bind(schema).value::<bool>() {
+        let message = format!("there is no schema with OID {}", schema.to_u32());
+        bad_argument(message, "Pass the schema's name, such as 'public'.");
+    }
     check_prerequisites();
     begin_change(false);
     // Tables that an extension made are its own affair.
