@@ -4,6 +4,7 @@
 //! into Postgres; `Board::assignment` is taken before `Post::details`.
 
 use super::fault::Fault;
+use super::limits::{self, MAX_DATABASES};
 use crate::pg::Oid;
 use crate::pg::shared::{Shared, Signal, Waker};
 use crate::pg::value::Timestamp;
@@ -12,8 +13,6 @@ use arrayvec::ArrayString;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::SeqCst};
 
 type Mutex<T> = spin::mutex::SpinMutex<T, spin::Yield>;
-
-pub const MAX_DATABASES: usize = 128;
 
 static BOARD: Shared<Board> = Shared::new(c"ramal mirror");
 
@@ -115,7 +114,9 @@ pub fn summon(database: Oid) -> Option<&'static Post> {
     let (board, now) = (BOARD.get(), wal::flushed());
     let assigning = board.assignment.lock();
     let post = find(database).or_else(|| {
-        let free = board.databases.iter().position(|owner| owner.load(SeqCst) == 0)?;
+        let free = board.databases[..limits::databases()]
+            .iter()
+            .position(|owner| owner.load(SeqCst) == 0)?;
         let post = &board.posts[free];
         *post.details.lock() = Details::default();
         post.access.lock().clear();

@@ -18,6 +18,7 @@ mod fault;
 mod launcher;
 mod ledger;
 mod lifecycle;
+mod limits;
 mod lookout;
 pub mod mapping;
 mod model;

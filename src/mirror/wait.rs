@@ -1,8 +1,8 @@
 //! Waiting for the graph to catch up.
 
-use super::board::{self, MAX_DATABASES, Post};
+use super::board::{self, Post};
 use super::fault::Policy;
-use super::{control, lifecycle, status};
+use super::{control, lifecycle, limits, status};
 use crate::pg::wal::{self, Lsn};
 use crate::pg::{Code, Error, backend, spi, worker};
 use std::time::{Duration, Instant};
@@ -53,7 +53,10 @@ pub fn summon() -> &'static Post {
     board::summon(worker::database()).unwrap_or_else(|| {
         Error::new(
             Code::LIMIT,
-            format!("too_many_databases: a server mirrors at most {MAX_DATABASES} databases"),
+            format!(
+                "too_many_databases: a server mirrors at most {} databases",
+                limits::databases()
+            ),
         )
         .hint("Stop mirroring another database.")
         .raise()

@@ -70,5 +70,7 @@ fn verify_stops_at_too_many_differences() {
 fn a_result_past_a_gigabyte_is_refused() {
     let (mut m, proxy) = Mirror::behind_proxy(NOTES);
     proxy.once_on("RETURN 7", ProxyFault::EndlessReply);
-    assert!(m.pg.fails("54000", "SELECT ramal_cypher('RETURN 7')").message.starts_with("too_large"));
+    assert!(
+        m.pg.fails("54000", "SELECT ramal_cypher('RETURN 7')").message.starts_with("too_large")
+    );
 }

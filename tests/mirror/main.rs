@@ -12,6 +12,7 @@ mod edges;
 mod halts;
 mod leaks;
 mod lifecycle;
+mod limits;
 mod mapping;
 mod query;
 mod random;

@@ -21,10 +21,14 @@ pub enum ProxyFault {
     Reset,
     CutReply,
     GarbleReply,
+    /// Answered here, with spaces for as long as the client reads.
+    EndlessReply,
     /// Answered here, as a load balancer would.
     Status(u16),
     /// Answered here, as ArcadeDB would: with the request's values and credentials in the error.
     Echo(u16),
+    /// Answered here, as ArcadeDB would if another transaction had changed one of its pages.
+    Conflict,
     /// No answer while the fault is in force; then the connection is closed.
     Hang,
     /// The request is dropped, and the connection stays open and silent for as long as the client waits.
@@ -32,6 +36,8 @@ pub enum ProxyFault {
     /// This text in the reply's body becomes that.
     Rewrite(&'static str, &'static str),
 }
+
+type Hook = Arc<dyn Fn(&str) + Send + Sync>;
 
 #[derive(Default)]
 struct Plan {
@@ -41,6 +47,7 @@ struct Plan {
     /// The first line of each request.
     requests: Vec<String>,
     kept: Option<Vec<u8>>,
+    before_reply: Option<Hook>,
     is_closed: bool,
 }
 
@@ -110,6 +117,11 @@ impl Proxy {
 
     pub fn always_on(&self, text: &str, fault: ProxyFault) {
         self.plan.lock().unwrap().always = Some((text.into(), fault));
+    }
+
+    /// Calls `hook` with the body of each request that has been carried out, before its client hears of it.
+    pub fn before_reply(&self, hook: impl Fn(&str) + Send + Sync + 'static) {
+        self.plan.lock().unwrap().before_reply = Some(Arc::new(hook));
     }
 
     pub fn clear(&self) {
@@ -252,6 +264,10 @@ fn serve(client: impl Read + Write, upstream_port: u16, plan: &Mutex<Plan>) -> i
                 reply.body.reverse();
                 reply
             }
+            Some(ProxyFault::EndlessReply) => {
+                client.get_mut().write_all(b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n")?;
+                return io::copy(&mut io::repeat(b' '), client.get_mut()).map(drop);
+            }
             Some(ProxyFault::Rewrite(from, to)) => {
                 let reply = forward(&request)?;
                 Message {
@@ -261,6 +277,10 @@ fn serve(client: impl Read + Write, upstream_port: u16, plan: &Mutex<Plan>) -> i
             }
             Some(ProxyFault::Status(status)) => {
                 Message::reply(status, "<html>injected</html>".into())
+            }
+            Some(ProxyFault::Conflict) => {
+                let class = "com.arcadedb.exception.ConcurrentModificationException";
+                Message::reply(503, serde_json::json!({"exception": class}).to_string())
             }
             Some(ProxyFault::Echo(status)) => {
                 let echo = format!("{}{}", request.head, String::from_utf8_lossy(&request.body));
@@ -276,6 +296,8 @@ fn serve(client: impl Read + Write, upstream_port: u16, plan: &Mutex<Plan>) -> i
                 return Ok(());
             }
         };
+        let hook = plan.lock().unwrap().before_reply.clone();
+        hook.inspect(|hook| hook(&String::from_utf8_lossy(&request.body)));
         client.get_mut().write_all(&reply.bytes())?;
     }
 }

@@ -4,6 +4,7 @@ use crate::mirror::board::Ticket;
 use crate::mirror::decode::{Commit, Encoder, Listener, Position, Refused, RowEvent};
 use crate::mirror::fault::{Fault, Op, Reason, Result};
 use crate::mirror::ledger::Ledger;
+use crate::mirror::limits;
 use crate::mirror::model::Model;
 use crate::mirror::plan::{Batch, Change, Planner, Scope};
 use crate::mirror::sink::{Contents, Sink};
@@ -11,9 +12,6 @@ use crate::pg::faults;
 use crate::pg::wal::Lsn;
 use std::collections::BTreeSet;
 use std::time::Instant;
-
-/// ArcadeDB holds a transaction in memory, and its WAL entry in one array.
-const MAX_TRANSACTION_BYTES: usize = 1 << 30;
 
 /// The transaction that is being decoded.
 #[derive(Default)]
@@ -190,7 +188,7 @@ impl<'a> Intake<'a> {
             drafted.0 + rows,
             drafted.1 + clauses.iter().map(|clause| clause.bytes()).sum::<usize>(),
         );
-        if drafted.1 > MAX_TRANSACTION_BYTES {
+        if drafted.1 > limits::transaction_bytes() {
             return Err(Fault {
                 relation,
                 lsn: Some(self.open.end),
