@@ -256,3 +256,57 @@ fn verify_finds_damage_and_resync_mends_it() {
     m.apply("SELECT ramal_resync('p')");
     assert_eq!(m.verify(), [""; 0]);
 }
+
+#[test]
+fn verify_does_not_judge_a_key_that_comes_and_goes() {
+    let (mut m, proxy) = Mirror::behind_proxy(
+        "CREATE TABLE t (id int, price numeric DEFAULT 1500, at timestamp DEFAULT '2020-01-10', PRIMARY KEY (id, price, at));
+         INSERT INTO t VALUES (1), (2)",
+    );
+    m.graph.cypher("CREATE (:t {id: 3, price: 1, at: '2020-01-10T00:00:00'})");
+    // The graph has it when it is listed and when it is read, and the snapshot in between has not.
+    let flipper = std::sync::Mutex::new(m.db.session());
+    proxy.before_reply(move |request| {
+        let flips = [
+            ("ORDER BY @rid", "DELETE FROM t WHERE id = 2"),
+            ("AS found", "INSERT INTO t VALUES (2)"),
+        ];
+        for (_, flip) in flips.iter().filter(|(after, _)| request.contains(after)) {
+            _ = [flip, "SELECT ramal_wait()"].map(|sql| flipper.lock().unwrap().run(sql));
+        }
+    });
+    assert_eq!(m.pg.rows("SELECT key->'id', problem FROM ramal_verify()"), ["3|extra"]);
+}
+
+#[test]
+fn a_copy_goes_on_from_whichever_of_its_two_connections_fails() {
+    use ProxyFault::*;
+    let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+    // The first row of each request is what tells it from the others.
+    let faults =
+        [(1, Reset), (8001, Reset), (8001, Delay(Duration::from_secs(1))), (16001, Conflict)];
+    for (number, (first_row, fault)) in faults.into_iter().enumerate() {
+        let injected = proxy.injected();
+        proxy.once_on(&format!(r#"[{{"id":{first_row}}}"#), fault);
+        m.apply(&format!(
+            "CREATE TABLE t{number} (id int PRIMARY KEY); INSERT INTO t{number} SELECT generate_series(1, 25000);
+             SELECT ramal_mirror('t{number}')"
+        ));
+        assert_eq!(proxy.injected(), injected + 1);
+        m.apply(&format!("DROP TABLE t{number}"));
+    }
+}
+
+#[test]
+fn a_copy_whose_checkpoint_has_been_moved_commits_nothing_more() {
+    let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+    let graph = m.graph.clone();
+    proxy.before_reply(move |request| {
+        if request.contains(r#"[{"id":1}"#) {
+            graph.cypher("MATCH (c:RamalCheckpoint) SET c.stamp = 1, c.lineage = 'another source'");
+        }
+    });
+    m.pg.run("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 40000); SELECT ramal_mirror('t')");
+    m.halts("foreign_checkpoint|NULL|NULL");
+    assert_eq!(m.graph.count("(:t)"), 0);
+}

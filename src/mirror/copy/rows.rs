@@ -46,6 +46,17 @@ impl<'a> Source<'a> {
         if rows.is_empty() { Ok(()) } else { visit(rows) }
     }
 
+    /// Visits what finds each row that has been written since the snapshot, even if it has gone again.
+    pub fn read_later_keys(&mut self, index: usize, visit: &mut dyn FnMut(&Row)) -> Result<()> {
+        self.model.tables[index].leaves.iter().try_for_each(|leaf| {
+            self.snapshot.scan_later(leaf.relation, self.files[&leaf.relation], &mut |tuple| {
+                // A key that is refused has not reached the graph.
+                self.encoder.identity(tuple).into_iter().for_each(&mut *visit);
+                Ok(())
+            })
+        })
+    }
+
     /// Visits each row with its version.
     pub fn read_leaf(
         &mut self,

@@ -75,6 +75,32 @@ impl Snapshot {
         file: u32,
         visit: &mut dyn FnMut(Tuple) -> Result<()>,
     ) -> Result<()> {
+        Self::scan_under(self.0, leaf, file, &|_| true, visit)
+    }
+
+    /// The same for the row versions that were written too late for this snapshot, whatever became of them since.
+    /// None has been pruned, as the snapshot holds vacuum back.
+    pub fn scan_later(
+        &self,
+        leaf: u32,
+        file: u32,
+        visit: &mut dyn FnMut(Tuple) -> Result<()>,
+    ) -> Result<()> {
+        // SAFETY: the scan has the tuple's page pinned. A commit can reach the graph before it is marked as one.
+        let is_later = |tuple: &pg_sys::HeapTupleData| unsafe {
+            let xmin = pg_sys::HeapTupleHeaderGetXmin(tuple.t_data);
+            pg_sys::XidInMVCCSnapshot(xmin, self.0) && !pg_sys::TransactionIdDidAbort(xmin)
+        };
+        Self::scan_under(&raw mut pg_sys::SnapshotAnyData, leaf, file, &is_later, visit)
+    }
+
+    fn scan_under(
+        snapshot: pg_sys::Snapshot,
+        leaf: u32,
+        file: u32,
+        is_wanted: &dyn Fn(&pg_sys::HeapTupleData) -> bool,
+        visit: &mut dyn FnMut(Tuple) -> Result<()>,
+    ) -> Result<()> {
         // SAFETY: a heap scan of a locked table; each tuple is used before the next is fetched.
         unsafe {
             let relation = pg_sys::try_table_open(Oid::from(leaf), LOCK);
@@ -84,12 +110,15 @@ impl Snapshot {
             let is_same = (*(*relation).rd_rel).relfilenode == file.into();
             let mut outcome = if is_same { Ok(()) } else { Err(Reason::Interrupted.into()) };
             // From the first block, so that rows arrive in the order in which they were written.
-            let scan = pg_sys::table_beginscan_strat(relation, self.0, 0, null_mut(), true, false);
+            let scan =
+                pg_sys::table_beginscan_strat(relation, snapshot, 0, null_mut(), true, false);
             SCANNED.set(Some(leaf));
             while outcome.is_ok()
                 && let Some(tuple) = pg_sys::heap_getnext(scan, ForwardScanDirection).as_ref()
             {
-                outcome = visit(Tuple::from_heap(relation, tuple));
+                if is_wanted(tuple) {
+                    outcome = visit(Tuple::from_heap(relation, tuple));
+                }
             }
             SCANNED.set(None);
             pg_sys::table_endscan(scan);

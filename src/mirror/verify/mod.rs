@@ -3,6 +3,7 @@
 //! A pass reads the rows under one snapshot, after the graph has caught up with it. A row that changes meanwhile
 //! can seem to differ, but not twice in the same version, so only what every pass finds is reported.
 
+mod strays;
 mod values;
 
 use super::copy::{Found, Source};
@@ -13,18 +14,16 @@ use super::model::{Model, Table};
 use super::plan::{Planner, Row, Rows, Scope};
 use super::query::{Access, contained};
 use super::sink::Connection;
-use super::{catalog, status, wait};
-use crate::arcadedb::{Body, Language, Rid, Rights};
+use super::{catalog, limits, status, wait};
+use crate::arcadedb::{Body, Language, Rid, Rids, Rights};
 use crate::pg::{Code, Error, Oid};
 use indexmap::IndexSet;
-use serde_json::value::RawValue;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::hash::BuildHasher;
+use strays::{Stray, Strays};
 
 const PASSES: usize = 3;
 /// How often a pass begins again because of DDL.
 const ATTEMPTS: usize = 10;
-const MAX_FINDINGS: usize = 1_000_000;
 
 #[derive(PartialEq, Eq, Hash)]
 pub struct Finding {
@@ -108,10 +107,10 @@ impl<'a> Pass<'a> {
                         if rows.is_full() { check(self, &mut rows, &mut held) } else { Ok(()) }
                     })?;
                 }
-                check(self, &mut rows, &mut held)
+                check(self, &mut rows, &mut held)?;
+                self.report_strays(&strays, &mut source)
             })
-        })?;
-        strays.pages(5_000).try_for_each(|page| self.report_strays(&page))
+        })
     }
 
     /// Returns the records that stand for these rows.
@@ -165,18 +164,20 @@ impl<'a> Pass<'a> {
     }
 
     /// Those that have gone since they were listed are no longer found.
-    fn report_strays(&mut self, rids: &[Rid]) -> Result<()> {
-        let query = Body::new(Language::Sql, &format!("SELECT FROM {}", Rid::list(rids)));
-        let records: Vec<BTreeMap<String, Box<RawValue>>> =
-            self.line.call(move |connection| connection.query(&query))?;
-        for record in records {
-            let table = self.table();
-            let key = self.key(|index| {
-                record.get(&table.properties[index].name).map_or("null", |value| value.get()).into()
-            });
-            // A vertex whose key has just moved is no stray, and will not be the same record in the next pass.
-            let content: Vec<_> = record.iter().map(|(name, value)| (name, value.get())).collect();
-            self.report(key, "extra".into(), fnv::FnvBuildHasher::default().hash_one(content));
+    fn report_strays(&mut self, rids: &Rids, source: &mut Source) -> Result<()> {
+        let mut strays = Strays::of(self.table());
+        for page in rids.pages(5_000) {
+            let query = Body::new(Language::Sql, &format!("SELECT FROM {}", Rid::list(&page)));
+            let records: Vec<_> = self.line.call(move |connection| connection.query(&query))?;
+            records.iter().for_each(|record| strays.add(record));
+            check_limit(strays.added);
+        }
+        // A key that the snapshot lacks may be back, in a record just like the one that was listed.
+        if strays.added > 0 {
+            source.read_later_keys(self.index, &mut |row| strays.excuse(row))?;
+        }
+        for Stray { key, version } in strays.into_rest() {
+            self.report(self.key(|index| key[index].clone()), "extra".into(), version);
         }
         Ok(())
     }
@@ -198,16 +199,16 @@ impl<'a> Pass<'a> {
     }
 
     fn report(&mut self, key: String, problem: String, version: u64) {
-        if self.findings.len() == MAX_FINDINGS {
-            Error::new(
-                Code::LIMIT,
-                format!(
-                    "too_many_differences: the graph differs in more than {MAX_FINDINGS} places"
-                ),
-            )
-            .hint("Call ramal_resync().")
-            .raise();
-        }
         self.findings.insert(Finding { relation: self.table().relation, key, problem, version });
+        check_limit(self.findings.len());
+    }
+}
+
+fn check_limit(findings: usize) {
+    let limit = limits::findings();
+    if findings > limit {
+        let message =
+            format!("too_many_differences: the graph differs in more than {limit} places");
+        Error::new(Code::LIMIT, message).hint("Call ramal_resync().").raise();
     }
 }

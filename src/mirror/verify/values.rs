@@ -20,6 +20,17 @@ pub fn are_equal(property: &Property, sent: &[u8], found: &str) -> bool {
         .is_ok_and(|found| sent == found || is_native && are_alike(scalar, &sent, &found))
 }
 
+/// The same for any two JSON values that [`are_equal`], to look them up by.
+pub fn outline(property: &Property, json: &[u8]) -> String {
+    let text = String::from_utf8_lossy(json);
+    match property.data_type() {
+        "DECIMAL" => decimal(text.trim_matches('"')).unwrap_or_default().1,
+        "DATETIME_MICROS" => text.chars().filter(|c| ('1'..='9').contains(c)).collect(),
+        "DOUBLE" | "FLOAT" | "BINARY" | "LIST" | "ARRAY_OF_FLOATS" => String::new(),
+        _ => serde_json::from_slice::<Value>(json).unwrap_or_default().to_string(),
+    }
+}
+
 fn are_alike(scalar: Scalar, sent: &Value, found: &Value) -> bool {
     match (scalar, sent, found) {
         (_, Value::Array(sent), Value::Array(found)) => {
