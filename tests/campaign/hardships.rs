@@ -1,6 +1,7 @@
 //! Conditions that need a set-up of their own.
 
-use crate::support::{Cluster, Database, Session, output, skip};
+use crate::oracle;
+use crate::support::{Cluster, Database, Graph, Session, output, skip};
 
 fn bank(db: Database) -> (Session, Database) {
     let mut session = db.session();
@@ -82,4 +83,24 @@ fn a_branch_holds_while_every_cache_is_discarded_at_every_chance() {
     assert_eq!(state(&mut db.session()), "0|0");
     session.run("SELECT ramal_merge('b')");
     assert_eq!(state(&mut db.session()), "2|0");
+}
+
+#[test]
+fn the_mirror_holds_while_every_cache_is_discarded_at_every_chance() {
+    let (mut session, db) = bank(Database::new());
+    // It reaches the worker, which has yet to start, and not this session.
+    let alter = format!("ALTER DATABASE {}", db.name);
+    if session.try_run(&format!("{alter} SET debug_discard_caches = 1")).is_err() {
+        return skip("debug_discard_caches needs a build with assertions, as in make soak");
+    }
+    for step in [
+        "SELECT ramal_mirror('account'), ramal_mirror('card')",
+        "SELECT pay_and_rekey(1, 1, 2), pay_all_and_close(2, 3, 4)",
+        "ALTER TABLE account ADD note text DEFAULT 'new'; SELECT pay(3, 5, 6)",
+    ] {
+        session.run(step);
+        session.run("SELECT ramal_wait('30 minutes')");
+    }
+    session.run(&format!("{alter} RESET debug_discard_caches"));
+    assert_eq!(oracle::differences(&db, &Graph::of(&db)), [""; 0]);
 }
