@@ -243,3 +243,17 @@ fn odd_names_stay_names() {
         json!({"id": 1, "_@type_": "a", "_@rid_": "b"})
     );
 }
+
+/// At ArcadeDB's own limit of 1,000 clauses it takes 500 keys.
+#[test]
+fn a_parent_can_have_more_keys_to_it_than_arcadedb_allows_clauses_in_a_row() {
+    let keys: String = (0..70).map(|n| format!(", p{n} int DEFAULT 1 REFERENCES p")).collect();
+    let mut m = Mirror::of(&format!(
+        "CREATE TABLE p (id int PRIMARY KEY); CREATE TABLE c (id int PRIMARY KEY{keys}); INSERT INTO p VALUES (1)"
+    ));
+    m.graph.sql("ALTER DATABASE `arcadedb.cypher.maxClauses` 130");
+    m.pg.run("SET session_replication_role = replica");
+    for change in ["INSERT INTO c VALUES (1)", "DELETE FROM p", "INSERT INTO p VALUES (1)"] {
+        m.apply(change);
+    }
+}

@@ -89,6 +89,11 @@ pub fn where_changed(watched: &[String], update: &str) -> String {
 
 /// Runs each step on every `n`, whatever rows the steps before it dropped. A subquery costs, so the last has none.
 pub fn steps(mut steps: Vec<String>) -> String {
+    // ArcadeDB refuses 1,000 clauses in a row, and a parent may have any number of keys to it.
+    const IN_A_ROW: usize = 32;
+    while steps.len() > IN_A_ROW {
+        steps = steps.chunks(IN_A_ROW).map(|group| self::steps(group.to_vec())).collect();
+    }
     let Some(last) = steps.pop() else { return String::new() };
     join(steps.iter().map(|step| format!("WITH n CALL {{ WITH n {step} }}")).chain([last]), " ")
 }
