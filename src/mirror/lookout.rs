@@ -22,6 +22,9 @@ pub struct Lookout {
     settings: Settings,
     /// How long an ArcadeDB that answers may write nothing.
     grace: Duration,
+    /// How long it may show no sign of work.
+    patience: Duration,
+    last_seen_working: Instant,
     /// Made when a request is first overdue.
     courier: Option<Courier<Client>>,
     probe: Option<Receipt<Sighting>>,
@@ -48,6 +51,8 @@ impl Lookout {
             outstanding: client.outstanding(),
             settings: settings.clone(),
             grace,
+            patience: client.patience,
+            last_seen_working: Instant::now(),
             courier: None,
             probe: None,
             last_probe: Instant::now(),
@@ -55,7 +60,7 @@ impl Lookout {
         }
     }
 
-    /// Fails once the request that is out has been lost. It never waits.
+    /// Fails once the request that is out has been lost, or has timed out. It never waits.
     pub fn look(&mut self) -> Result<()> {
         let Some(request) = self.outstanding.get().filter(|sent| sent.since.elapsed() > OVERDUE)
         else {
@@ -64,6 +69,9 @@ impl Lookout {
         if let Some(outcome) = self.probe.as_ref().and_then(Receipt::collect) {
             self.probe = None;
             self.judge(outcome.ok().filter(|seen| seen.request == request))?;
+        }
+        if request.since.max(self.last_seen_working).elapsed() > self.patience {
+            return Err(Reason::SinkTimeout.into());
         }
         if self.probe.is_none() && self.last_probe.elapsed() > PROBE_INTERVAL {
             self.send_probe(request)?;
@@ -80,6 +88,9 @@ impl Lookout {
                 if last.at - first.at > self.grace + for_size {
                     return Err(Reason::RequestLost.into());
                 }
+            }
+            (Some(first), Some(last)) if first.request == last.request => {
+                (self.last_seen_working, self.still_since) = (last.at, seen);
             }
             _ => self.still_since = seen,
         }

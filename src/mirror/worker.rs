@@ -29,6 +29,8 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(15);
 /// How long it may answer others and write nothing before a request counts as lost. It doubles after each loss.
 const FIRST_GRACE: Duration = Duration::from_secs(2);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
+/// The multiple of the patience that the stream waits while ArcadeDB writes. Not for ever: it may write for others.
+const PATIENCE_WHILE_WORKING: u32 = 8;
 /// How often an error that ArcadeDB does not call passing is met before it halts the mirror.
 const STRIKES: u32 = 4;
 
@@ -205,9 +207,11 @@ impl Worker {
                     (&mut sink, &mut ledger, &mut self.progress, &mut self.model);
                 // Its DDL and its reads can take long without a write, and a false alarm would start it over.
                 let lookout = sink.set_lookout(None);
+                sink.set_patience(self.patience);
                 Copy { sink, ledger, progress, post, suspect_until, model }.run()?;
                 sink.set_lookout(lookout);
             } else {
+                sink.set_patience(self.patience * PATIENCE_WHILE_WORKING);
                 let stream =
                     Stream::new(transaction(Reader::open), &model, &mut sink, &mut ledger, post);
                 let (start, stopped) = (

@@ -101,7 +101,8 @@ fn a_request_that_vanishes_is_given_up_without_waiting_for_the_timeout() {
 fn a_slow_request_is_not_sent_again_while_arcadedb_writes() {
     let (mut m, proxy) = Mirror::behind_proxy(NOTES);
     m.graph.sql("CREATE VERTEX TYPE other");
-    proxy.always_on("CREATE (n:`note`", ProxyFault::Delay(Duration::from_secs(5)));
+    // Past the timeout too.
+    proxy.always_on("CREATE (n:`note`", ProxyFault::Delay(Duration::from_secs(17)));
     let waiter =
         m.db.session().spawn("BEGIN; INSERT INTO note VALUES (2); COMMIT; SELECT ramal_wait()");
     // These stand for the request's own writes, which are not committed yet either.

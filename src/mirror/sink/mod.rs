@@ -204,6 +204,14 @@ impl Sink {
         self.courier.sleep(if is_waiting { longest.min(ATTEND_INTERVAL) } else { longest });
     }
 
+    /// For the requests from here on.
+    pub fn set_patience(&self, patience: Duration) {
+        self.courier.submit(move |connection| {
+            connection.client.patience = patience;
+            Ok(())
+        });
+    }
+
     /// Returns the one that it had.
     pub fn set_lookout(&self, lookout: Option<Box<Lookout>>) -> Option<Box<Lookout>> {
         self.courier.set_lookout(lookout)
