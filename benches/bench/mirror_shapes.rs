@@ -14,7 +14,7 @@ struct Shape {
     size: u64,
     /// For the size `#`. It has a table `t` with a column `n`.
     schema: fn() -> String,
-    /// Statements besides those that all shapes get.
+    /// Statements besides those that all shapes get. One named `delete` replaces the last of those.
     steps: &'static [(&'static str, &'static str)],
 }
 
@@ -22,7 +22,7 @@ fn each(count: usize, pattern: &str) -> String {
     (0..count).map(|number| pattern.replace('@', &number.to_string())).collect()
 }
 
-const SHAPES: [Shape; 8] = [
+const SHAPES: [Shape; 9] = [
     Shape {
         name: "uuid keys",
         size: 20_000,
@@ -81,6 +81,16 @@ const SHAPES: [Shape; 8] = [
         ],
     },
     Shape {
+        name: "a huge parent",
+        size: 1_000_000,
+        schema: || {
+            "CREATE TABLE p (id int PRIMARY KEY); INSERT INTO p VALUES (1);
+             CREATE TABLE t (id int PRIMARY KEY, n int, p_id int); INSERT INTO t SELECT generate_series(1, #), 0, 1;
+             ALTER TABLE t ADD FOREIGN KEY (p_id) REFERENCES p ON DELETE CASCADE".into()
+        },
+        steps: &[("delete", "DELETE FROM p")],
+    },
+    Shape {
         name: "join table with a hub",
         size: 10_000,
         schema: || {
@@ -93,7 +103,7 @@ const SHAPES: [Shape; 8] = [
     },
     Shape {
         name: "tables",
-        size: 100,
+        size: 500,
         schema: || {
             "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1);
              DO $$ BEGIN FOR i IN 2..# LOOP
@@ -107,14 +117,16 @@ const SHAPES: [Shape; 8] = [
 fn measure(shape: &Shape, size: u64) -> Vec<(&'static str, f64)> {
     let mut subject = Subject::unmapped(&(shape.schema)().replace('#', &size.to_string()));
     let mut times = vec![("copy", subject.time("SELECT ramal_mirror_schema('public')"))];
-    for &(step, sql) in [("update", "UPDATE t SET n = 7")].iter().chain(shape.steps) {
+    let (delete, steps): (Vec<(&str, &str)>, Vec<_>) =
+        shape.steps.iter().partition(|step| step.0 == "delete");
+    for (step, sql) in [("update", "UPDATE t SET n = 7")].into_iter().chain(steps) {
         times.push((step, subject.time(sql)));
     }
     times.push((
         "verify",
         milliseconds(|| assert_eq!(subject.pg.number("SELECT count(*) FROM ramal_verify()"), 0)),
     ));
-    times.push(("delete", subject.time("DELETE FROM t")));
+    times.push(("delete", subject.time(delete.first().map_or("DELETE FROM t", |step| step.1))));
     assert_eq!(subject.pg.number("SELECT count(*) FROM ramal_verify('t')"), 0);
     times
 }
