@@ -207,3 +207,17 @@ fn an_idle_advance_skips_no_transaction_that_is_still_open() {
     m.check();
     assert_eq!(m.graph.count("(:parent)"), 3);
 }
+
+/// Each copy and each retry opens a new reader, which decodes all from that position again.
+#[test]
+fn the_slot_restarts_after_a_large_transaction_once_the_graph_is_past_it() {
+    let (mut m, _proxy, _cluster) = crate::fixture::private(&[]);
+    m.pg.run("CREATE TABLE other AS SELECT repeat('x', 1000) FROM generate_series(1, 20000)");
+    let end = m.pg.value("SELECT pg_current_wal_lsn()");
+    // One to pass it, one to pass the restart point, and one for each confirmation to be seen.
+    (0..4).for_each(|_| m.wait());
+    assert_eq!(
+        m.pg.value(&format!("SELECT restart_lsn >= '{end}' FROM pg_replication_slots")),
+        "t"
+    );
+}

@@ -8,6 +8,8 @@ use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::ptr::null_mut;
 
+const BYTES_BETWEEN_RESTART_POINTS: u64 = 16 << 20;
+
 // Postgres calls the first three itself, so they must be outside pg_sys's guards.
 unsafe extern "C-unwind" {
     fn read_local_xlog_page(
@@ -123,6 +125,8 @@ pub struct Reader {
     context: *mut pg_sys::LogicalDecodingContext,
     next: Lsn,
     confirmed: Lsn,
+    /// The end of the last restart point that this reader wrote, or else where it began.
+    restart_point: Lsn,
 }
 
 impl Reader {
@@ -143,8 +147,23 @@ impl Reader {
             let slot = &(*pg_sys::MyReplicationSlot).data;
             pg_sys::XLogBeginRead((*context).reader, slot.restart_lsn);
             pg_sys::InvalidateSystemCaches();
-            Self { context, next: Lsn(slot.restart_lsn), confirmed: Lsn(slot.confirmed_flush) }
+            let (next, confirmed) = (Lsn(slot.restart_lsn), Lsn(slot.confirmed_flush));
+            Self { context, next, confirmed, restart_point: next }
         }
+    }
+
+    /// A new reader decodes again all since the last record of running transactions that was confirmed. Postgres
+    /// writes one only every 15 seconds, so this adds one after much WAL.
+    pub fn write_restart_point_if_due(&mut self) {
+        if self.confirmed.bytes_since(self.restart_point) > BYTES_BETWEEN_RESTART_POINTS {
+            // SAFETY: as the background writer does, on a primary and outside a transaction.
+            self.restart_point = Lsn(unsafe { pg_sys::LogStandbySnapshot() });
+            wal::flush(self.restart_point);
+        }
+    }
+
+    pub fn restart_point(&self) -> Lsn {
+        self.restart_point
     }
 
     pub fn confirmed(&self) -> Lsn {

@@ -89,10 +89,10 @@ impl<'a> Intake<'a> {
     }
 
     /// Leaves the open transaction out, and waits until all before it are in the graph.
-    pub fn reject(&mut self) -> Result<()> {
+    pub fn reject(&mut self, is_checkpoint_due: bool) -> Result<()> {
         if self.open.drafted.is_some() {
             self.sink.roll_back()?;
-        } else if self.has_unsent() {
+        } else if self.has_unsent() || is_checkpoint_due {
             self.send(0)?;
         }
         self.sink.finish()

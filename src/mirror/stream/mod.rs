@@ -132,6 +132,8 @@ impl<'a> Stream<'a> {
                 return Ok(stop);
             }
             if self.intake.sink.is_idle()? {
+                self.reader.confirm(self.intake.sink.durable());
+                self.reader.write_restart_point_if_due();
                 let is_insisted = ticket > served && self.post.insisted() > insisted;
                 if self.intake.has_unsent() || is_insisted || self.is_checkpoint_due() {
                     self.intake.send(ticket)?;
@@ -151,6 +153,12 @@ impl<'a> Stream<'a> {
         let has_moved = self.intake.read.end > self.intake.sink.position().end;
         self.intake.last_sent.elapsed()
             > if has_moved { ADVANCE_INTERVAL } else { HEARTBEAT_INTERVAL }
+    }
+
+    /// Since the last commit that was sent.
+    fn has_passed_restart_point(&self) -> bool {
+        let point = self.reader.restart_point();
+        self.intake.sink.position().end < point && point <= self.intake.read.end
     }
 
     fn sleep(&mut self, read_through: Lsn) -> Result<()> {
@@ -220,7 +228,7 @@ impl<'a> Stream<'a> {
             false => (!self.is_copy_due && !spoils.is_empty()).then_some(Stop::NeedsCopy),
         };
         if stop.is_some() || objection.is_some() {
-            self.intake.reject()?;
+            self.intake.reject(self.has_passed_restart_point())?;
             self.reader.confirm(self.intake.sink.durable());
             return objection.filter(|_| stop != Some(Stop::ModelChanged)).map_or(Ok(stop), Err);
         }
