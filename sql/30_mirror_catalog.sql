@@ -21,6 +21,7 @@ CREATE TABLE ramal.mirror_control (
     singleton boolean PRIMARY KEY DEFAULT true CHECK (singleton),
     halt jsonb,
     lineage text,
+    claiming boolean NOT NULL DEFAULT false,
     released_at pg_lsn,
     resync boolean NOT NULL DEFAULT false,
     take_over boolean NOT NULL DEFAULT false

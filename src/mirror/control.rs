@@ -5,9 +5,6 @@ use crate::pg::value::Jsonb;
 use crate::pg::wal::Lsn;
 use crate::pg::{Oid, catalog, spi};
 
-/// Follows the stored lineage until a checkpoint is known to have it.
-const UNCONFIRMED: &str = "?";
-
 pub struct Control {
     pub halt: Option<Fault>,
     /// Names the checkpoint that this database wrote.
@@ -27,18 +24,15 @@ pub fn extension() -> Option<Oid> {
 
 pub fn read() -> Control {
     let query = spi::catalog(
-        "SELECT halt, lineage, released_at, resync, take_over FROM ramal.mirror_control",
+        "SELECT halt, lineage, claiming, released_at, resync, take_over FROM ramal.mirror_control",
     );
-    let control = query.first(|row| {
-        let lineage: Option<String> = row.get(1);
-        Control {
-            halt: row.get::<Option<Jsonb>>(0).and_then(|halt| serde_json::from_str(&halt.0).ok()),
-            is_claiming: lineage.as_ref().is_some_and(|lineage| lineage.ends_with(UNCONFIRMED)),
-            lineage: lineage.map(|lineage| lineage.trim_end_matches(UNCONFIRMED).into()),
-            released_at: row.get(2),
-            resync: row.get(3),
-            take_over: row.get(4),
-        }
+    let control = query.first(|row| Control {
+        halt: row.get::<Option<Jsonb>>(0).and_then(|halt| serde_json::from_str(&halt.0).ok()),
+        lineage: row.get(1),
+        is_claiming: row.get(2),
+        released_at: row.get(3),
+        resync: row.get(4),
+        take_over: row.get(5),
     });
     control.expect("the row of ramal.mirror_control")
 }
@@ -59,18 +53,17 @@ pub fn request_resync(take_over: bool) {
 }
 
 pub fn begin_claim(lineage: &str) {
-    let unconfirmed = format!("{lineage}{UNCONFIRMED}");
-    spi::catalog("UPDATE ramal.mirror_control SET lineage = $1").bind(unconfirmed.as_str()).run();
-}
-
-pub fn confirm_claim() {
-    spi::catalog("UPDATE ramal.mirror_control SET lineage = rtrim(lineage, $1)")
-        .bind(UNCONFIRMED)
+    spi::catalog("UPDATE ramal.mirror_control SET lineage = $1, claiming = true")
+        .bind(lineage)
         .run();
 }
 
+pub fn confirm_claim() {
+    spi::catalog("UPDATE ramal.mirror_control SET claiming = false").run();
+}
+
 pub fn forget_lineage() {
-    spi::catalog("UPDATE ramal.mirror_control SET lineage = NULL").run();
+    spi::catalog("UPDATE ramal.mirror_control SET lineage = NULL, claiming = false").run();
 }
 
 pub fn release(at: Lsn) {

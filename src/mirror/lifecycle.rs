@@ -4,7 +4,7 @@ use super::decode::slot;
 use super::{board, control};
 use crate::pg::backend::{self, Local};
 use crate::pg::events::{self, Event};
-use crate::pg::{Oid, wal, worker};
+use crate::pg::{Code, Error, Oid, two_phase, wal, worker};
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -34,6 +34,14 @@ pub fn listen() {
 /// The mappings have changed. With `restart`, the worker drops what it is doing to look at them.
 pub fn call_worker_at_commit(restart: bool) {
     note(|pending| (pending.summons, pending.restarts) = (true, pending.restarts || restart));
+}
+
+/// A prepared transaction commits or not in another session, which knows nothing of what is pending.
+pub fn forbid_prepare(what: &str) {
+    let message = format!("unsupported: cannot PREPARE a transaction that has {what}");
+    two_phase::forbid(
+        Error::new(Code::UNSUPPORTED, message).hint("Do that in a transaction of its own."),
+    );
 }
 
 pub fn has_uncommitted_mappings() -> bool {
@@ -72,6 +80,7 @@ fn on_command(event: Event) {
         Event::DroppingDatabase(database) => stop_worker(database, true),
         Event::NeedsDatabaseAlone(database) => stop_worker(database, false),
         Event::DroppingExtension(extension) if Some(extension) == control::extension() => {
+            forbid_prepare("dropped the extension ramal");
             note(|pending| pending.drops_extension = Some(extension));
         }
         Event::DroppingExtension(_) => {}

@@ -12,6 +12,7 @@ static REFUSAL: Local<RefCell<Option<(Subtransaction, Error)>>> = Local::new(Non
 /// Has `PREPARE TRANSACTION` fail and roll back, unless the current subtransaction is rolled back first.
 pub fn forbid(refusal: Error) {
     static REGISTERED: Once = Once::new();
+    // Postgres calls the newest callback first, so the refusal comes before ramal's other work for a commit.
     REGISTERED.call_once(|| {
         backend::on_transaction_event(forget);
         // SAFETY: the callback lives as long as the process.

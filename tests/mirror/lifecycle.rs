@@ -71,6 +71,22 @@ fn a_drop_that_fails_or_is_rolled_back_changes_nothing() {
 }
 
 #[test]
+fn what_acts_on_the_worker_at_commit_cannot_be_prepared() {
+    let (mut m, _proxy, _cluster) = private(&["max_prepared_transactions = 1"]);
+    for sql in [
+        "DROP EXTENSION ramal",
+        "CREATE TABLE more (id int PRIMARY KEY); SELECT ramal_mirror('more')",
+        "SELECT ramal_resume()",
+        "SELECT ramal_resync()",
+    ] {
+        m.pg.fails("0A000", &format!("BEGIN; {sql}; PREPARE TRANSACTION 'p'"));
+    }
+    m.pg.run("BEGIN; ALTER TABLE note ADD more text; INSERT INTO note VALUES (2); PREPARE TRANSACTION 'p'");
+    m.apply("COMMIT PREPARED 'p'");
+    assert_eq!(m.notes(), json!([1, 2]));
+}
+
+#[test]
 fn a_mirrored_database_can_be_renamed() {
     let (mut m, _proxy, cluster) = private(&[]);
     m.set("ramal.arcadedb_database", &m.graph.name.clone());

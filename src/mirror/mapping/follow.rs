@@ -8,6 +8,7 @@ use crate::pg::{Oid, spi};
 
 /// For a restore, which inserts mappings without calling any function.
 pub fn follow_insert() {
+    lifecycle::forbid_prepare("added a table to the mirror");
     lifecycle::call_worker_at_commit(false);
 }
 

@@ -365,6 +365,7 @@ fn forget(relations: Vec<Oid>) {
 }
 
 pub fn resume() {
+    lifecycle::forbid_prepare("resumed the mirror");
     let is_halted = control::read().halt.is_some();
     control::resume();
     lifecycle::call_worker_at_commit(is_halted);
@@ -372,6 +373,7 @@ pub fn resume() {
 
 pub fn resync(relation: Option<Oid>, take_over: bool) {
     relation.into_iter().for_each(require_owned);
+    lifecycle::forbid_prepare("asked for a resync");
     begin_change(true);
     let halt = control::read()
         .halt
