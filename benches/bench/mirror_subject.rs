@@ -1,7 +1,7 @@
 //! A mirrored database, and how fast its backlog reaches the graph.
 
 use crate::report::milliseconds;
-use crate::support::{Database, Graph, Session, signal};
+use crate::support::{Database, Graph, Session, pause_worker};
 
 pub struct Subject {
     pub pg: Session,
@@ -36,13 +36,12 @@ impl Subject {
     /// Runs `write` while the worker stands still, and returns the milliseconds that it then needs.
     pub fn drain(&mut self, write: impl FnOnce(&mut Self)) -> f64 {
         let worker = self.worker();
-        signal(worker, libc::SIGSTOP);
-        let resume = scopeguard::guard((), |()| _ = signal(worker, libc::SIGCONT));
+        let paused = pause_worker(&mut self.pg, worker).unwrap();
         write(self);
         // The WAL is on disk before the clock starts.
         self.pg
             .run("SET LOCAL synchronous_commit = on; SELECT pg_logical_emit_message(true, '', '')");
-        drop(resume);
+        drop(paused);
         self.time("")
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use serde_json::json;
 
 use crate::fixture::Mirror;
-use crate::support::{Cluster, eventually, signal};
+use crate::support::{Cluster, eventually, pause_worker};
 
 const SHOP: &str = "
     CREATE TABLE customer (id int PRIMARY KEY, name text, ssn text);
@@ -181,9 +181,9 @@ fn ddl_that_is_undone_before_the_worker_sees_it_leaves_no_drift() {
         ],
     ] {
         let worker = m.status("pid").parse().unwrap();
-        signal(worker, libc::SIGSTOP);
+        let paused = pause_worker(&mut m.pg, worker).unwrap();
         steps.iter().for_each(|step| _ = m.pg.run(step));
-        signal(worker, libc::SIGCONT);
+        drop(paused);
         m.check();
     }
 }

@@ -303,7 +303,7 @@ fn run(migrates: bool, quick: u64, soak: u64) {
         for _ in 0..4 {
             // Now and then the worker finds a backlog, and folds it.
             let worker = m.status("pid").parse().ok().filter(|_| !migrates && world.rng.bool());
-            worker.map(|pid| crate::support::signal(pid, libc::SIGSTOP));
+            let paused = worker.and_then(|pid| crate::support::pause_worker(&mut m.pg, pid));
             for _ in 0..25 {
                 transaction(&mut m, &mut world, &mut tally);
                 if migrates && world.rng.u8(..5) == 0 {
@@ -311,7 +311,7 @@ fn run(migrates: bool, quick: u64, soak: u64) {
                         u64::from(attempt(&mut m, &world.migration()).is_some());
                 }
             }
-            worker.map(|pid| crate::support::signal(pid, libc::SIGCONT));
+            drop(paused);
             m.check();
             *tally.entry("edge").or_default() += m.graph.count("()-->()");
         }

@@ -77,6 +77,22 @@ pub fn signal(pid: i32, signal: i32) -> bool {
     unsafe { libc::kill(pid, signal) == 0 }
 }
 
+/// Keeps a mirror's worker still until the result is dropped. It is stopped in its sleep, where it holds no lock on
+/// the WAL. `None` if it has gone.
+pub fn pause_worker(session: &mut super::Session, pid: i32) -> Option<impl Drop + use<>> {
+    let is_busy = format!(
+        "SELECT count(*) FROM pg_stat_activity WHERE pid = {pid} AND wait_event_type IS DISTINCT FROM 'Extension'"
+    );
+    loop {
+        session.wait_for(&is_busy, "0");
+        let paused = signal(pid, libc::SIGSTOP)
+            .then(|| scopeguard::guard((), move |()| _ = signal(pid, libc::SIGCONT)));
+        if session.value(&is_busy) == "0" {
+            return paused;
+        }
+    }
+}
+
 /// A zombie has no working directory.
 pub fn alive(pid: i32) -> bool {
     let link = std::fs::read_link(format!("/proc/{pid}/cwd"));
