@@ -4,23 +4,13 @@ use super::log::transaction;
 use super::record::{Branch, Content, Status};
 use super::storage::{Layout, Storage, Store, Tag};
 use super::touched::{self, Touch};
+use crate::pg::Oid;
 use crate::pg::backend::{self, Local, Subtransaction};
-use crate::pg::heap::Scan;
 use crate::pg::relation::Lock;
 use crate::pg::tuple::{self, KeptRow, View};
 use crate::pg::value::Value;
-use crate::pg::{Oid, memory};
 use std::cell::RefCell;
 use std::rc::Rc;
-
-/// Reads and writes the store outside any snapshot, so that reading makes no conflict under SERIALIZABLE.
-pub struct Reads<'a> {
-    storage: &'a Storage,
-    branch: &'a Rc<Branch>,
-    /// Begun once a row turns out to have been read before, as then more will.
-    known: Option<Scan>,
-    memory: memory::Context,
-}
 
 /// A row that was read after a savepoint. The client has it, whether or not the savepoint is rolled back.
 struct Provisional {
@@ -34,21 +24,11 @@ struct Provisional {
 static PROVISIONAL: Local<RefCell<Vec<Provisional>>> = Local::new(Vec::new());
 static UNDONE: Local<RefCell<Vec<Provisional>>> = Local::new(Vec::new());
 
-impl<'a> Reads<'a> {
-    pub fn new(storage: &'a Storage, branch: &'a Rc<Branch>) -> Self {
-        Self { storage, branch, known: None, memory: memory::Context::current() }
-    }
-
-    /// Only the first touch counts. Two transactions may both think that theirs is; then both rows are checked.
-    pub fn record(&mut self, row: &[Value]) {
-        let Self { storage, branch, .. } = *self;
-        let (reads, key) = (storage.heap(Store::Reads), storage.prefix(branch.content, row));
-        if self.known.is_none() && reads.may_have(View::now(), &key) {
-            self.known = Some(self.memory.keep(|| reads.scan(View::now())));
-        }
-        if self.known.as_mut().is_some_and(|known| known.find(&key, |_| true).is_some()) {
-            return;
-        }
+/// Only the first touch counts. Two transactions may both think that theirs is; then both rows are checked.
+///
+/// It reads the store outside any snapshot, so that reading makes no conflict under SERIALIZABLE.
+pub fn record_read(storage: &Storage, branch: &Rc<Branch>, row: &[Value]) {
+    if !storage.heap(Store::Reads).has(View::now(), &storage.prefix(branch.content, row)) {
         transaction::count_read(branch.content);
         keep_read(storage, branch, row);
     }

@@ -64,7 +64,7 @@ pub fn selects(name: &[u8]) -> bool {
 }
 
 pub fn selected() -> Option<String> {
-    let selected = SELECTED.borrow().clone();
+    let selected = SELECTED.borrow();
     (!selected.is_empty()).then(|| text::decode(&selected))
 }
 

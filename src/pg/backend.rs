@@ -130,6 +130,16 @@ pub fn next_command() {
     unsafe { pg_sys::CommandCounterIncrement() }
 }
 
+// Unguarded, as each statement asks them, and none can fail.
+unsafe extern "C" {
+    fn GetCurrentSubTransactionId() -> Subtransaction;
+    fn GetTopTransactionIdIfAny() -> pg_sys::TransactionId;
+    fn IsSubTransaction() -> bool;
+    fn IsInParallelMode() -> bool;
+    fn RecoveryInProgress() -> bool;
+    fn pg_trigger_depth(call: pg_sys::FunctionCallInfo) -> Datum;
+}
+
 macro_rules! readers {
     ($($name:ident: $result:ty = $read:expr;)*) => {$(
         pub fn $name() -> $result {
@@ -140,17 +150,18 @@ macro_rules! readers {
 }
 
 readers! {
-    subtransaction: Subtransaction = pg_sys::GetCurrentSubTransactionId();
+    subtransaction: Subtransaction = GetCurrentSubTransactionId();
     in_transaction: bool = pg_sys::IsTransactionState();
-    in_subtransaction: bool = pg_sys::IsSubTransaction();
-    in_recovery: bool = pg_sys::RecoveryInProgress();
-    in_parallel_mode: bool = pg_sys::IsInParallelMode();
+    in_subtransaction: bool = IsSubTransaction();
+    in_recovery: bool = RecoveryInProgress();
+    in_parallel_mode: bool = IsInParallelMode();
     is_parallel_worker: bool = pg_sys::ParallelWorkerNumber >= 0;
     is_read_only: bool = pg_sys::XactReadOnly;
     is_upgrading: bool = pg_sys::IsBinaryUpgrade;
     is_serializable: bool = pg_sys::XactIsoLevel == pg_sys::XACT_SERIALIZABLE as c_int;
     keeps_one_snapshot: bool = pg_sys::XactIsoLevel >= pg_sys::XACT_REPEATABLE_READ as c_int;
-    trigger_depth: i32 = pg_sys::pg_trigger_depth(std::ptr::null_mut()).value() as i32;
+    trigger_depth: i32 = pg_trigger_depth(std::ptr::null_mut()).value() as i32;
+    has_transaction_id: bool = GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId;
     assigned_transaction_id: u32 = pg_sys::GetTopTransactionId().into_inner();
 }
 

@@ -27,9 +27,8 @@ pub unsafe fn from_server(text: *const c_char) -> String {
 pub fn decode(bytes: &[u8]) -> String {
     // SAFETY: the conversion is given the length, and returns its input or a terminated string.
     unsafe {
-        let as_is = [PG_UTF8, pg_sys::pg_enc::PG_SQL_ASCII]
-            .contains(&(pg_sys::GetDatabaseEncoding() as u32));
-        if as_is || bytes.is_ascii() {
+        let as_is = [PG_UTF8, pg_sys::pg_enc::PG_SQL_ASCII];
+        if bytes.is_ascii() || as_is.contains(&(pg_sys::GetDatabaseEncoding() as u32)) {
             return String::from_utf8_lossy(bytes).into_owned();
         }
         let converted =

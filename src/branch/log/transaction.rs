@@ -100,10 +100,17 @@ pub fn note_dropped(content: Content) {
 
 /// Its position and its total of reads.
 fn newest_commit(commits: &Heap, content: Content) -> (i64, i64) {
-    commits
-        .matching(View::now(), &[content.to_sql()])
-        .backward()
-        .map_or((0, 0), |row| (row.read(1), row.read(2)))
+    /// Where to start looking. A scan of all the branch's commits would read a whole page of the index.
+    static RECENT: Local<Cell<Option<(Content, i64)>>> = Local::cell(None);
+    let mut scan = commits.scan(View::now());
+    let mut newest_from = |position: i64| {
+        scan.seek_between(&[content.to_sql()], position.to_sql(), i64::MAX.to_sql());
+        scan.backward().map(|row| (row.read(1), row.read(2)))
+    };
+    let recent = RECENT.get().filter(|&(of, _)| of == content);
+    let newest = recent.and_then(|(_, position)| newest_from(position)).or_else(|| newest_from(0));
+    RECENT.set(newest.map(|(position, _)| (content, position)));
+    newest.unwrap_or_default()
 }
 
 pub fn commit_all() {

@@ -17,6 +17,9 @@ pub enum Contents {
 }
 
 impl Contents {
+    /// With fewer rows, it is not worth asking for the heap's size.
+    pub const FEWEST_FOR_WHOLE: usize = 128;
+
     pub fn new(storage: &Storage, store: Store, view: View, content: Content, whole: bool) -> Self {
         match whole {
             true => Self::Whole(WholeScan::new(*storage.heap(store).table, view), content),
@@ -27,8 +30,9 @@ impl Contents {
     /// How many rows a branch must have there for `whole` to pay.
     /// `None` under SERIALIZABLE, where reading the whole heap would conflict with every other branch.
     pub fn enough_for_whole(storage: &Storage, store: Store) -> Option<usize> {
-        (!backend::is_serializable())
-            .then(|| (storage.heap(store).table.blocks() as usize + 16) * ROWS_PER_BLOCK)
+        (!backend::is_serializable()).then(|| {
+            Self::FEWEST_FOR_WHOLE + storage.heap(store).table.blocks() as usize * ROWS_PER_BLOCK
+        })
     }
 
     /// # Safety

@@ -1,6 +1,6 @@
 //! Fetching a row by its address, from main or from the twin.
 
-use super::hidden::Hider;
+use super::hidden::{Hider, Pace};
 use super::patch::heap;
 use super::table::{self, Table};
 use super::tid::{self, Address};
@@ -64,7 +64,7 @@ pub unsafe extern "C-unwind" fn begin(relation: Relation) -> *mut IndexFetchTabl
             context,
             main,
             twin: None,
-            hider: Hider::new(table, 8),
+            hider: Hider::new(table, Pace::INDEX_SCAN),
             has_shown_mains_row: false,
         })
         .cast()
@@ -202,7 +202,7 @@ unsafe extern "C-unwind" fn row_version(
             Address::Main(tid) => {
                 heap!(tuple_fetch_row_version)(relation, &mut tid.into(), snapshot, slot)
                     && !table.overlay_for(view).is_some_and(|storage| {
-                        Hider::new(table, 0).hides(storage, Slot::from_raw(slot), view)
+                        Hider::new(table, Pace::ONE_ROW).hides(storage, Slot::from_raw(slot), view)
                     })
             }
         }

@@ -80,7 +80,8 @@ pub fn raise(problem: &str) -> ! {
 
 fn writes() -> FxHashMap<Oid, i64> {
     let mut counts = FxHashMap::default();
-    if backend::is_parallel_worker() {
+    // Heap gives a transaction its id before it writes.
+    if !backend::has_transaction_id() || backend::is_parallel_worker() {
         return counts;
     }
     // SAFETY: walks the lists of the current transaction's levels, which nothing changes meanwhile.

@@ -7,16 +7,24 @@ use super::contents::Contents;
 use super::table::Table;
 use crate::branch::storage::{Storage, Store};
 use crate::pg::column::Column;
-use crate::pg::heap::Scan;
 use crate::pg::memory::{self, Scratch};
 use crate::pg::tuple::{Row, Slot, View};
 use crate::pg::value::ToSql;
 use pgrx::pg_sys::{self, SnapshotType};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::hash::{BuildHasher, Hasher, RandomState};
 
-const PROBES_BEFORE_LOADING: u32 = 4;
+/// How many probes come before any loading, and how many shadows each then pays for.
+#[derive(Clone, Copy)]
+pub struct Pace(u32, usize);
+
+impl Pace {
+    pub const ONE_ROW: Self = Self(u32::MAX, 0);
+    pub const INDEX_SCAN: Self = Self(4, 8);
+    pub const TABLE_SCAN: Self = Self(1, 256);
+}
+
 /// Of 16 bytes each. Past that, the probes go on.
 const MAX_ENTRIES: usize = 3 << 20;
 
@@ -24,11 +32,8 @@ const MAX_ENTRIES: usize = 3 << 20;
 pub struct Hider {
     table: &'static Table,
     context: pg_sys::MemoryContext,
-    /// Begun at the first key that a plain descent cannot rule out.
-    probe: Option<Scan>,
     probes: u32,
-    /// How many shadows each probe pays for.
-    pace: usize,
+    pace: Pace,
     loader: Option<Contents>,
     keys: *mut Keys,
 }
@@ -44,7 +49,7 @@ struct Keys {
     wide: FxHashSet<u128>,
     count: usize,
     complete: bool,
-    enough_for_whole: usize,
+    enough_for_whole: OnceCell<Option<usize>>,
 }
 
 enum Form {
@@ -57,18 +62,10 @@ enum Form {
 }
 
 impl Hider {
-    pub fn new(table: &'static Table, pace: usize) -> Self {
+    pub fn new(table: &'static Table, pace: Pace) -> Self {
         // SAFETY: reads the backend's state.
         let context = unsafe { pg_sys::CurrentMemoryContext };
-        Self {
-            table,
-            context,
-            probe: None,
-            probes: 0,
-            pace,
-            loader: None,
-            keys: std::ptr::null_mut(),
-        }
+        Self { table, context, probes: 0, pace, loader: None, keys: std::ptr::null_mut() }
     }
 
     #[inline]
@@ -105,23 +102,15 @@ impl Hider {
             ..Default::default()
         };
         let dirty = &raw mut dirty;
-        // SAFETY: the scan is given a live snapshot before each use.
+        // SAFETY: `dirty` outlives the probe.
         let through = if kind == SnapshotType::SNAPSHOT_DIRTY {
             unsafe { View::from_raw(dirty) }
         } else {
             view
         };
         let key = storage.layout.key.iter().map(|&position| row.get(position));
-        let key: Row = std::iter::once(self.table.content.to_sql()).chain(key).collect();
-        let shadows = storage.heap(Store::Shadows);
-        if self.probe.is_none() && shadows.may_have(through, &key) {
-            self.probe = Some(memory::within(self.context, || shadows.scan(through)));
-        }
-        let found = self.probe.as_mut().is_some_and(|probe| {
-            probe.look_through(through);
-            probe.find(&key, |_| true).is_some()
-        });
-        drop(key);
+        let prefix = std::iter::once(self.table.content.to_sql()).chain(key);
+        let found = storage.heap(Store::Shadows).has(through, &prefix.collect::<Row>());
         // SAFETY: `dirty` is still in scope.
         let writer = unsafe { (*dirty).xmin };
         if found && writer != pg_sys::InvalidTransactionId {
@@ -130,7 +119,7 @@ impl Hider {
             return false;
         }
         self.probes = self.probes.saturating_add(1);
-        if kind == SnapshotType::SNAPSHOT_MVCC && self.probes >= PROBES_BEFORE_LOADING {
+        if kind == SnapshotType::SNAPSHOT_MVCC && self.probes >= self.pace.0 {
             memory::within(self.context, || self.load_some(storage, view));
         }
         found
@@ -145,7 +134,7 @@ impl Hider {
         let Some(loader) = &mut self.loader else { return };
         // SAFETY: the keys were just checked for.
         let keys = unsafe { &mut *self.keys };
-        for _ in 0..self.pace {
+        for _ in 0..self.pace.1 {
             // SAFETY: the frames above belong to a scan's wrapper, and hold nothing to drop.
             let Some(shadow) =
                 (unsafe { loader.step(pg_sys::ScanDirection::ForwardScanDirection) })
@@ -161,7 +150,7 @@ impl Hider {
         }
         if is_too_large || keys.complete {
             self.loader = None;
-        } else if matches!(loader, Contents::ByIndex(_)) && keys.count >= keys.enough_for_whole {
+        } else if matches!(loader, Contents::ByIndex(_)) && keys.are_enough_for_whole(storage) {
             self.loader =
                 Some(Contents::new(storage, Store::Shadows, keys.view, self.table.content, true));
         }
@@ -194,9 +183,14 @@ impl Keys {
             wide: FxHashSet::default(),
             count: 0,
             complete: false,
-            enough_for_whole: Contents::enough_for_whole(storage, Store::Shadows)
-                .unwrap_or(usize::MAX),
+            enough_for_whole: OnceCell::new(),
         }
+    }
+
+    fn are_enough_for_whole(&self, storage: &Storage) -> bool {
+        let enough = || Contents::enough_for_whole(storage, Store::Shadows);
+        self.count >= Contents::FEWEST_FOR_WHOLE
+            && self.enough_for_whole.get_or_init(enough).is_some_and(|enough| self.count >= enough)
     }
 
     fn clear(&mut self) {

@@ -4,7 +4,7 @@
 
 use super::tid::Address;
 use super::{nodes, side, tracking};
-use crate::branch::fingerprint::{self, Reads};
+use crate::branch::fingerprint;
 use crate::branch::log::transaction;
 use crate::branch::scope::{self, Scope};
 use crate::branch::session::Side;
@@ -100,12 +100,12 @@ fn record_seen() {
         }
         publication::refuse_if_published();
         let storage = Storage::provide(relation);
-        let (mut reads, slot) = (Reads::new(&storage, &branch), OwnedSlot::new(*storage.table));
+        let slot = OwnedSlot::new(*storage.table);
         for &(_, tid) in rows {
             check_for_interrupts();
             scratch.fresh(|| {
                 heap::fetch(*storage.table, tid, &slot)
-                    .map(|row| reads.record(&storage.row_of(row, 0)))
+                    .map(|row| fingerprint::record_read(&storage, &branch, &storage.row_of(row, 0)))
             });
         }
     }

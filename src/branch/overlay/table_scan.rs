@@ -1,7 +1,7 @@
 //! Sequential and TID scans: main's rows that no shadow hides, then the branch's.
 
 use super::contents::Contents;
-use super::hidden::Hider;
+use super::hidden::{Hider, Pace};
 use super::patch::heap;
 use super::table::{self, Table};
 use super::tid::{self, Address};
@@ -73,8 +73,9 @@ unsafe extern "C-unwind" fn begin(
         };
         let table = table::of(relation);
         // The plan may be older than the table's growth.
-        tid::refuse_if_too_large(table.rel.oid(), table.rel.blocks());
+        let check_size = |blocks| tid::refuse_if_too_large(table.rel.oid(), blocks);
         if flags & ScanOptions::SO_TYPE_BITMAPSCAN != 0 {
+            check_size(table.rel.blocks());
             return bitmap::begin(shared);
         }
         // A scan runs in parallel only if its snapshot sees no change.
@@ -85,8 +86,9 @@ unsafe extern "C-unwind" fn begin(
             unsupported("sampling a table that the branch has changed").raise();
         }
         let main = heap!(scan_begin)(relation, snapshot, key_count, keys, parallel, flags);
+        check_size((*main.cast::<pg_sys::HeapScanDescData>()).rs_nblocks);
         let Some(storage) = storage else { return main };
-        let (context, hider) = (pg_sys::CurrentMemoryContext, Hider::new(table, 256));
+        let (context, hider) = (pg_sys::CurrentMemoryContext, Hider::new(table, Pace::TABLE_SCAN));
         memory::boxed(TableScan {
             shared,
             table,
@@ -206,9 +208,9 @@ impl TableScan {
                         Contents::enough_for_whole(self.storage, Store::Twin)
                             .is_some_and(|enough| self.hider.known() >= enough)
                     };
-                    let whole = *self
-                        .reads_whole_twin
-                        .get_or_insert_with(|| self.hider.known() > 0 && is_large());
+                    let whole = *self.reads_whole_twin.get_or_insert_with(|| {
+                        self.hider.known() >= Contents::FEWEST_FOR_WHOLE && is_large()
+                    });
                     self.twin = Some(memory::within(self.context, || {
                         Contents::new(self.storage, Store::Twin, view, self.table.content, whole)
                     }));

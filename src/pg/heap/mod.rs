@@ -181,17 +181,15 @@ impl Heap {
         prefix: &[Value],
         read: impl FnMut(Slot) -> Option<T>,
     ) -> Option<T> {
-        let mut scan = self.may_have(view, prefix).then(|| self.matching(view, prefix))?;
+        let must_scan = view.takes_predicate_locks() || may_have(*self.index, prefix);
+        let mut scan = must_scan.then(|| self.matching(view, prefix))?;
         std::iter::from_fn(|| scan.forward()).find_map(read)
     }
 
     pub fn has(&self, view: View, prefix: &[Value]) -> bool {
-        self.find_map(view, prefix, |_| Some(())).is_some()
-    }
-
-    /// False if a scan for these values would find nothing, and leave no predicate lock.
-    pub fn may_have(&self, view: View, prefix: &[Value]) -> bool {
-        view.takes_predicate_locks() || may_have(*self.index, prefix)
+        let probe = || probe::has(*self.table, *self.index, view, prefix);
+        let probed = (!view.takes_predicate_locks()).then(probe).flatten();
+        probed.unwrap_or_else(|| self.matching(view, prefix).forward().is_some())
     }
 
     pub fn delete_matching(&self, prefix: &[Value]) {

@@ -1,8 +1,9 @@
-//! Ruling a key out of a btree with one descent, at a third of the cost of a scan.
+//! Looking for a key in a btree with one descent, at a third of the cost of a scan.
 //!
 //! It calls the functions that nbtree exports for `amcheck`, and takes no predicate lock.
 
 use crate::pg::relation::Rel;
+use crate::pg::tuple::View;
 use crate::pg::value::Value;
 use crate::pg::{Datum, compat};
 use pgrx::pg_sys::{self, Buffer, OffsetNumber, Page, Relation, ffi::pg_guard_ffi_boundary};
@@ -35,12 +36,44 @@ unsafe extern "C-unwind" {
     fn _bt_metaversion(index: Relation, heap_key_space: *mut bool, all_equal_image: *mut bool);
     fn _bt_compare(index: Relation, key: *mut Key, page: Page, item: OffsetNumber) -> i32;
     fn _bt_freestack(path: *mut c_void);
-    fn _bt_relbuf(index: Relation, leaf: Buffer);
+    fn _bt_unlockbuf(index: Relation, leaf: Buffer);
+    fn ReleaseBuffer(buffer: Buffer);
+    fn table_index_fetch_tuple_check(
+        table: Relation,
+        address: pg_sys::ItemPointer,
+        snapshot: pg_sys::Snapshot,
+        all_dead: *mut bool,
+    ) -> bool;
     fn pfree(memory: *mut c_void);
+}
+
+enum Finding {
+    Absent,
+    /// The address in one of the entries that match.
+    At(pg_sys::ItemPointerData),
+    Unknown,
 }
 
 /// False only if the btree has no entry, live or dead, whose first columns have these values.
 pub fn may_have(index: Rel, prefix: &[Value]) -> bool {
+    descend(index, prefix, |finding| !matches!(finding, Finding::Absent))
+}
+
+/// Whether the view sees a row of the heap with these values, if one entry tells.
+pub fn has(table: Rel, index: Rel, view: View, prefix: &[Value]) -> Option<bool> {
+    descend(index, prefix, |finding| match finding {
+        Finding::Absent => Some(false),
+        // SAFETY: the address comes from the table's index, and the leaf's pin keeps vacuum from reusing it.
+        Finding::At(mut address) => unsafe {
+            table_index_fetch_tuple_check(table.raw(), &mut address, view.raw(), null_mut())
+                .then_some(true)
+        },
+        Finding::Unknown => None,
+    })
+}
+
+/// `judge` runs inside the guard, with the leaf pinned.
+fn descend<T>(index: Rel, prefix: &[Value], judge: impl FnOnce(Finding) -> T + Copy) -> T {
     assert!(index.access_method() == pg_sys::BTREE_AM_OID);
     assert!(prefix.len() <= index.definition().indnkeyatts as usize);
     let index = index.raw();
@@ -61,38 +94,55 @@ pub fn may_have(index: Rel, prefix: &[Value]) -> bool {
             }
             let mut leaf = pg_sys::InvalidBuffer as Buffer;
             _bt_freestack(compat::search_btree(index, key.cast(), &mut leaf));
-            let is_empty = leaf == pg_sys::InvalidBuffer as Buffer;
-            let found = !is_empty && leaf_may_have(index, key, pg_sys::BufferGetPage(leaf));
-            if !is_empty {
-                _bt_relbuf(index, leaf);
-            }
+            let verdict = if leaf == pg_sys::InvalidBuffer as Buffer {
+                judge(Finding::Absent)
+            } else {
+                let finding = search_leaf(index, key, pg_sys::BufferGetPage(leaf));
+                _bt_unlockbuf(index, leaf);
+                let verdict = judge(finding);
+                ReleaseBuffer(leaf);
+                verdict
+            };
             pfree(key.cast());
-            found
+            verdict
         })
     }
 }
 
 /// `page` is the locked leaf where the first match would be, unless that is the first entry of a later one.
-unsafe fn leaf_may_have(index: Relation, key: *mut Key, page: Page) -> bool {
-    // SAFETY: a btree's page has its siblings in its special space, and each item that is compared is on it.
+unsafe fn search_leaf(index: Relation, key: *mut Key, page: Page) -> Finding {
+    /// `INDEX_ALT_TID_MASK`: on a leaf, an entry with a list of addresses.
+    const HAS_LIST: u16 = 0x2000;
+    // SAFETY: a btree's page has its siblings in its special space, and each item that is read is on it.
     unsafe {
-        let header = &*page.cast::<pg_sys::PageHeaderData>();
-        let is_rightmost = (*page.add(header.pd_special.into()).cast::<Siblings>()).right == 0;
-        let items = (usize::from(header.pd_lower)
-            - std::mem::offset_of!(pg_sys::PageHeaderData, pd_linp))
-            / size_of::<pg_sys::ItemIdData>();
-        let end = items as OffsetNumber + 1;
+        let header = page.cast::<pg_sys::PageHeaderData>();
+        let is_rightmost = (*page.add((*header).pd_special.into()).cast::<Siblings>()).right == 0;
+        let items = (&raw const (*header).pd_linp).cast::<pg_sys::ItemIdData>();
+        let end =
+            page.add((*header).pd_lower.into()).cast::<pg_sys::ItemIdData>().offset_from(items)
+                as OffsetNumber
+                + 1;
         let (mut low, mut high) = (HIGH_KEY + OffsetNumber::from(!is_rightmost), end);
         // Serial keys land behind the last entry.
         let mut middle = high - 1;
         while low < high {
             match _bt_compare(index, key, page, middle) {
-                0 => return true,
+                0 => {
+                    let start = (*items.add(usize::from(middle) - 1)).lp_off() as usize;
+                    let entry = &*page.add(start).cast::<pg_sys::IndexTupleData>();
+                    return if entry.t_info & HAS_LIST == 0 {
+                        Finding::At(entry.t_tid)
+                    } else {
+                        Finding::Unknown
+                    };
+                }
                 1.. => low = middle + 1,
                 _ => high = middle,
             }
             middle = low.midpoint(high);
         }
-        low == end && !is_rightmost && _bt_compare(index, key, page, HIGH_KEY) >= 0
+        let may_follow =
+            low == end && !is_rightmost && _bt_compare(index, key, page, HIGH_KEY) >= 0;
+        if may_follow { Finding::Unknown } else { Finding::Absent }
     }
 }

@@ -48,10 +48,6 @@ impl Scan {
         self.restart(prefix, &[low, high]);
     }
 
-    pub fn look_through(&mut self, view: View) {
-        self.view = view;
-    }
-
     fn restart(&mut self, prefix: &[Value], bounds: &[Value]) {
         let count = prefix.len() + bounds.len();
         // SAFETY: `keys` has `count` items, for a scan that was begun with as many.
