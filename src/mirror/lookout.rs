@@ -29,6 +29,8 @@ pub struct Lookout {
     courier: Option<Courier<Client>>,
     probe: Option<Receipt<Sighting>>,
     last_probe: Instant,
+    /// A few wrong passwords lock the account for all its clients, so one refusal ends the probing.
+    is_denied: bool,
     /// The first of the probes in a row that found the same.
     still_since: Option<Sighting>,
 }
@@ -56,6 +58,7 @@ impl Lookout {
             courier: None,
             probe: None,
             last_probe: Instant::now(),
+            is_denied: false,
             still_since: None,
         }
     }
@@ -68,12 +71,13 @@ impl Lookout {
         };
         if let Some(outcome) = self.probe.as_ref().and_then(Receipt::collect) {
             self.probe = None;
+            self.is_denied = outcome.is_err_and(|fault| fault.reason == Reason::SinkDenied);
             self.judge(outcome.ok().filter(|seen| seen.request == request))?;
         }
         if request.since.max(self.last_seen_working).elapsed() > self.patience {
             return Err(Reason::SinkTimeout.into());
         }
-        if self.probe.is_none() && self.last_probe.elapsed() > PROBE_INTERVAL {
+        if self.probe.is_none() && !self.is_denied && self.last_probe.elapsed() > PROBE_INTERVAL {
             self.send_probe(request)?;
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::fixture::{Mirror, NOTES, private};
-use crate::support::{ArcadeDb, ProxyFault, eventually};
+use crate::support::{ArcadeDb, Proxy, ProxyFault, eventually};
 
 #[test]
 fn a_transaction_that_is_delivered_again_is_skipped() {
@@ -121,6 +121,21 @@ fn a_slow_request_that_looks_lost_gets_more_time_at_each_try() {
     proxy.always_on("CREATE (n:`note`", ProxyFault::Delay(Duration::from_secs(5)));
     m.apply("INSERT INTO note VALUES (2)");
     assert!(proxy.injected() <= 3, "sent {} times", proxy.injected());
+}
+
+#[test]
+fn a_wrong_password_on_a_slow_server_does_not_lock_the_account() {
+    let (arcadedb, mut m) = (ArcadeDb::new(), Mirror::unmapped(NOTES));
+    let proxy = Proxy::to(&arcadedb);
+    m.graph = crate::support::Graph::at(&arcadedb, &m.db.name);
+    m.graph.create();
+    m.set("ramal.arcadedb_url", &proxy.url);
+    m.set("ramal.arcadedb_password", "not the password");
+    proxy.once_on("mode=basic", ProxyFault::Delay(Duration::from_secs(4)));
+    m.pg.run("SELECT ramal_mirror('note')");
+    m.halts("sink_denied|NULL|NULL");
+    m.set("ramal.arcadedb_password", &arcadedb.password);
+    m.apply("SELECT ramal_resume()");
 }
 
 #[test]
