@@ -21,9 +21,9 @@ pub struct Lookout {
     outstanding: Outstanding,
     settings: Settings,
     /// How long an ArcadeDB that answers may write nothing.
-    grace: Duration,
+    pub grace: Duration,
     /// How long it may show no sign of work.
-    patience: Duration,
+    pub patience: Duration,
     last_seen_working: Instant,
     /// Made when a request is first overdue.
     courier: Option<Courier<Client>>,

@@ -214,16 +214,26 @@ impl Worker {
                 sink.set_patience(self.patience * PATIENCE_WHILE_WORKING);
                 let stream =
                     Stream::new(transaction(Reader::open), &model, &mut sink, &mut ledger, post);
-                let (start, stopped) = (
-                    post.details().applied,
-                    stream.suspect_until(suspect_until).follow(catalog.horizon),
-                );
+                let start = post.details().applied;
+                let stopped = stream
+                    .suspect_until(suspect_until)
+                    .follow(catalog.horizon, |sink| self.shorten_waits(sink));
                 if post.details().applied > start.max(Some(suspect_until)) {
                     (self.patience, self.grace) = (FIRST_PATIENCE, FIRST_GRACE);
                     (self.pause, self.strikes) = (FIRST_PAUSE, 0);
                 }
                 needs_copy = stopped? == Stop::NeedsCopy;
             }
+        }
+    }
+
+    /// The request that they were doubled for has got through.
+    fn shorten_waits(&mut self, sink: &Sink) {
+        (self.patience, self.grace) = (FIRST_PATIENCE, FIRST_GRACE);
+        sink.set_patience(self.patience * PATIENCE_WHILE_WORKING);
+        if let Some(mut lookout) = sink.set_lookout(None) {
+            (lookout.patience, lookout.grace) = (self.patience, self.grace);
+            sink.set_lookout(Some(lookout));
         }
     }
 

@@ -124,6 +124,21 @@ fn a_slow_request_that_looks_lost_gets_more_time_at_each_try() {
 }
 
 #[test]
+fn losses_that_are_over_do_not_delay_noticing_the_next() {
+    let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+    // Three in a row take the wait for a fourth to 15 seconds.
+    proxy.always_on("CREATE (n:`note`", ProxyFault::Swallow);
+    m.pg.run("INSERT INTO note VALUES (2)");
+    proxy.wait_past(2);
+    proxy.clear();
+    m.check();
+    proxy.once_on("CREATE (n:`note`", ProxyFault::Swallow);
+    m.pg.run("INSERT INTO note VALUES (3)");
+    m.pg.run("SELECT ramal_wait('12 s')");
+    assert_eq!((m.notes(), proxy.injected()), (json!([1, 2, 3]), 4));
+}
+
+#[test]
 fn a_wrong_password_on_a_slow_server_does_not_lock_the_account() {
     let (arcadedb, mut m) = (ArcadeDb::new(), Mirror::unmapped(NOTES));
     let proxy = Proxy::to(&arcadedb);

@@ -206,10 +206,12 @@ impl Sink {
 
     /// For the requests from here on.
     pub fn set_patience(&self, patience: Duration) {
-        self.courier.submit(move |connection| {
-            connection.client.patience = patience;
-            Ok(())
-        });
+        for courier in self.second.iter().chain([&self.courier]) {
+            courier.submit(move |connection| {
+                connection.client.patience = patience;
+                Ok(())
+            });
+        }
     }
 
     /// Returns the one that it had.

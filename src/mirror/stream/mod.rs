@@ -116,9 +116,10 @@ impl<'a> Stream<'a> {
         Ok(())
     }
 
-    /// `horizon` is that of the model's catalog.
-    pub fn follow(mut self, horizon: u32) -> Result<Stop> {
+    /// `horizon` is that of the model's catalog. `caught_up` runs once the graph has the WAL that is there now.
+    pub fn follow(mut self, horizon: u32, caught_up: impl FnOnce(&Sink)) -> Result<Stop> {
         self.horizon = Some(horizon);
+        let (backlog, mut caught_up) = (wal::flushed(), Some(caught_up));
         // A write shows that the way is clear, even with nothing to apply.
         self.intake.sink.write(&[])?;
         self.intake.sink.finish()?;
@@ -134,6 +135,9 @@ impl<'a> Stream<'a> {
             if self.intake.sink.is_idle()? {
                 self.reader.confirm(self.intake.sink.durable());
                 self.reader.write_restart_point_if_due();
+                if let Some(run) = caught_up.take_if(|_| self.intake.sink.durable() >= backlog) {
+                    run(self.intake.sink);
+                }
                 let is_insisted = ticket > served && self.post.insisted() > insisted;
                 if self.intake.has_unsent() || is_insisted || self.is_checkpoint_due() {
                     self.intake.send(ticket)?;
