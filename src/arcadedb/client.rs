@@ -6,6 +6,8 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use ureq::http::{HeaderMap, Method, Request, Uri};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, TlsProvider};
@@ -39,6 +41,8 @@ pub struct Client {
     authorization: String,
     /// How long the server may stay silent.
     pub patience: Duration,
+    /// Once this is set, it sends nothing but a rollback.
+    pub is_dismissed: Arc<AtomicBool>,
     outstanding: Outstanding,
 }
 
@@ -101,8 +105,9 @@ impl Client {
             }
         };
         let (agent, api) = (config.build().into(), api_root(&address.url)?);
-        let (database, outstanding) = (address.database.clone(), Outstanding::default());
-        Ok(Self { agent, api, database, authorization, patience, outstanding })
+        let (database, (is_dismissed, outstanding)) =
+            (address.database.clone(), Default::default());
+        Ok(Self { agent, api, database, authorization, patience, is_dismissed, outstanding })
     }
 
     pub fn outstanding(&self) -> Outstanding {
@@ -163,7 +168,11 @@ impl Client {
 
     /// If this fails, the server rolls back when the session expires.
     pub fn roll_back(&self, session: Session) {
-        _ = self.post("rollback", b"", Some(&session));
+        _ = Self { is_dismissed: Arc::default(), ..self.clone() }.post(
+            "rollback",
+            b"",
+            Some(&session),
+        );
     }
 
     fn post(&self, endpoint: &str, body: &[u8], session: Option<&Session>) -> Result<Reply, Error> {
@@ -181,6 +190,9 @@ impl Client {
         body: &[u8],
         session: Option<&Session>,
     ) -> Result<Reply, Error> {
+        if self.is_dismissed.load(SeqCst) {
+            return Err(Error::Unreachable);
+        }
         let bytes = match session {
             Some(session) if body.is_empty() => session.bytes_sent.get(),
             _ => body.len(),

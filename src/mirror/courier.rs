@@ -2,6 +2,7 @@
 
 use super::fault::{Fault, Reason, Result};
 use super::lookout::Lookout;
+use crate::arcadedb::Client;
 use crate::pg::{faults, worker};
 use std::cell::RefCell;
 use std::io::{Read, Write};
@@ -19,8 +20,10 @@ pub const ATTEND_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What the helper thread owns. It is dropped there.
 pub trait Cargo: Send + 'static {
+    fn client(&mut self) -> &mut Client;
+
     /// Called now and then while there is no job.
-    fn idle(&mut self);
+    fn idle(&mut self) {}
 }
 
 type Job<C> = Box<dyn FnOnce(&mut C) + Send>;
@@ -54,6 +57,7 @@ impl<C: Cargo> Courier<C> {
         let (jobs, queue) = mpsc::channel::<Job<C>>();
         let is_dismissed = Arc::new(AtomicBool::new(false));
         let must_stop = is_dismissed.clone();
+        cargo.client().is_dismissed = is_dismissed.clone();
         let started = UnixStream::pair().and_then(|(bell, mut rope)| {
             bell.set_nonblocking(true)?;
             rope.set_nonblocking(true)?;
@@ -136,7 +140,7 @@ impl<C: Cargo> Courier<C> {
 }
 
 impl<C> Drop for Courier<C> {
-    /// The thread ends after the job that it is running.
+    /// The thread ends after the request that it is waiting for.
     fn drop(&mut self) {
         self.is_dismissed.store(true, SeqCst);
     }

@@ -44,7 +44,9 @@ struct Sighting {
 }
 
 impl Cargo for Client {
-    fn idle(&mut self) {}
+    fn client(&mut self) -> &mut Client {
+        self
+    }
 }
 
 impl Lookout {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::fixture::{Mirror, NOTES, private};
-use crate::support::{ArcadeDb, Proxy, ProxyFault, eventually};
+use crate::support::{ArcadeDb, ArcadeEndpoint, Proxy, ProxyFault, eventually};
 
 #[test]
 fn a_transaction_that_is_delivered_again_is_skipped() {
@@ -136,6 +136,19 @@ fn losses_that_are_over_do_not_delay_noticing_the_next() {
     m.pg.run("INSERT INTO note VALUES (3)");
     m.pg.run("SELECT ramal_wait('12 s')");
     assert_eq!((m.notes(), proxy.injected()), (json!([1, 2, 3]), 4));
+}
+
+#[test]
+fn an_attempt_that_was_given_up_sends_nothing_more() {
+    let (mut m, proxy) = (Mirror::unmapped(NOTES), Proxy::to(&ArcadeEndpoint::shared()));
+    let delay = Duration::from_secs(6);
+    m.set("ramal.arcadedb_url", &proxy.url);
+    // Its late answer lists the tokens of the next attempt, which it would replace.
+    proxy.once_on("GET /api/v1/server/api-tokens", ProxyFault::Delay(delay));
+    m.pg.run("SELECT ramal_mirror('note')");
+    proxy.wait_past(0);
+    std::thread::sleep(delay + Duration::from_secs(1));
+    m.pg.run("SELECT ramal_cypher('RETURN 1')");
 }
 
 #[test]

@@ -115,6 +115,10 @@ impl Connection {
 }
 
 impl Cargo for Connection {
+    fn client(&mut self) -> &mut Client {
+        &mut self.client
+    }
+
     fn idle(&mut self) {
         if self.session.is_some() {
             _ = self.draft(&[Body::new(Cypher, "RETURN 1")]);
