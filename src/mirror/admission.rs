@@ -112,17 +112,18 @@ impl Graph {
         }
     }
 
-    /// Writes a new checkpoint in place of whatever is there.
+    /// Writes a new checkpoint in place of those that were read.
     fn claim(&mut self, control: &Control) -> Result<()> {
         // An earlier claim may still land, also from before a crash, so this one must be the same.
         let earlier = control.lineage.clone().filter(|_| control.is_claiming);
         let lineage = earlier.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
         worker::transaction(|| control::begin_claim(&lineage));
         self.ledger.start_afresh();
-        let (checkpoint, ledger, replace) =
-            (Checkpoint::new(source(lineage)), self.ledger.clone(), !self.checkpoints.is_empty());
-        self.checkpoints = vec![checkpoint.clone()];
-        self.courier.call(move |connection| checkpoint.create(&connection.client, &ledger, replace))
+        let (checkpoint, ledger) = (Checkpoint::new(source(lineage)), self.ledger.clone());
+        let found = std::mem::replace(&mut self.checkpoints, vec![checkpoint.clone()]);
+        let replaced: Vec<_> = found.into_iter().map(|found| found.source.lineage).collect();
+        self.courier
+            .call(move |connection| checkpoint.create(&connection.client, &ledger, &replaced))
     }
 }
 

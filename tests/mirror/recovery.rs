@@ -202,9 +202,24 @@ fn a_claim_of_the_graph_that_lands_after_a_crash_is_still_its_own() {
     cluster.start();
     // The next worker has found no checkpoint either, and has claimed the graph again.
     proxy.wait_past(injected);
-    proxy.deliver_first_kept();
+    assert_eq!(proxy.deliver_first_kept(), 200);
     proxy.clear();
     m.reconnected(&cluster).apply("INSERT INTO note VALUES (3)");
+}
+
+#[test]
+fn a_take_over_that_arrives_after_its_retry_changes_nothing() {
+    let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+    m.graph.sql(
+        "UPDATE RamalCheckpoint SET stamp = 1, lineage = 'another source'; CREATE VERTEX RamalCheckpoint",
+    );
+    m.halts("foreign_checkpoint|NULL|NULL");
+    proxy.once_on("INSERT INTO RamalCheckpoint", ProxyFault::Keep);
+    m.apply("SELECT ramal_resync(take_over => true)");
+    m.apply("CREATE TABLE more (id int PRIMARY KEY); INSERT INTO more VALUES (1); SELECT ramal_mirror('more')");
+    let status = proxy.deliver_first_kept();
+    m.apply("INSERT INTO more VALUES (2)");
+    assert_eq!(status, 409);
 }
 
 #[test]

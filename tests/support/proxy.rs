@@ -129,13 +129,13 @@ impl Proxy {
         (plan.always, plan.once) = (None, None);
     }
 
-    /// Has ArcadeDB carry out the first request that was kept, which must succeed.
-    pub fn deliver_first_kept(&self) {
+    /// Sends ArcadeDB the first request that was kept, and returns the reply's status.
+    pub fn deliver_first_kept(&self) -> u16 {
         let request = self.plan.lock().unwrap().kept.take().expect("a kept request");
         let mut upstream = TcpStream::connect(("127.0.0.1", self.upstream_port)).unwrap();
         upstream.write_all(&request).unwrap();
         let reply = Message::read(&mut BufReader::new(upstream)).unwrap();
-        assert!(reply.head.starts_with("HTTP/1.1 200"), "{}", reply.head);
+        reply.head.split(' ').nth(1).unwrap().parse().unwrap()
     }
 
     /// How many requests have been broken.

@@ -101,17 +101,18 @@ impl Checkpoint {
         }
     }
 
-    /// With `replace`, in place of any others. Without, the unique index lets only one of two sources in.
-    pub fn create(&self, client: &Client, ledger: &Ledger, replace: bool) -> Result<()> {
-        let clear = if replace { format!("DELETE FROM {CHECKPOINT};") } else { String::new() };
+    /// In place of those with the lineages in `replaced`. The unique index refuses it beside any other, so of two
+    /// sources one gets in, and a request that arrives after its retry changes nothing.
+    pub fn create(&self, client: &Client, ledger: &Ledger, replaced: &[String]) -> Result<()> {
         let mut record = serde_json::to_value(self).expect("a checkpoint as JSON");
         record["singleton"] = true.into();
-        let script =
-            format!("{clear} INSERT INTO {CHECKPOINT} CONTENT :record; {}", ledger_script());
-        let created = client.run(
-            &bind_ledger(Body::new(Language::SqlScript, &script), ledger).bind("record", record),
-            None,
+        let script = format!(
+            "DELETE FROM {CHECKPOINT} WHERE ifnull(lineage, '') IN :replaced;
+             INSERT INTO {CHECKPOINT} CONTENT :record; {}",
+            ledger_script()
         );
+        let body = bind_ledger(Body::new(Language::SqlScript, &script), ledger);
+        let created = client.run(&body.bind("record", record).bind("replaced", replaced), None);
         created.map_err(|error| {
             if error.status() == Some(409) { Reason::Fenced.into() } else { error.into() }
         })
