@@ -68,7 +68,9 @@ pub const FAULTS: &[Fault] = {
         fault("request swallowed", Passing, 2, |bank, _| break_request(bank, ProxyFault::Swallow)),
         fault("network silent", Passing, 1, silence_network),
         fault("status 503", Passing, 8, |bank, _| break_request(bank, ProxyFault::Status(503))),
-        fault("status 500 that echoes values", Passing, 6, echo_error),
+        fault("status 500 that echoes values", Passing, 6, |bank, _| {
+            break_request(bank, ProxyFault::Echo(500))
+        }),
         fault("request delayed past its retry", Passing, 8, deliver_late),
         fault("update delayed past the next one", Passing, 3, deliver_update_late),
         fault("large transaction, and a fault in its session", Heavy, 1, large_transaction),
@@ -223,15 +225,6 @@ fn silence_network(bank: &Bank, rng: &mut Rng) {
     bank.proxy.wait_past(injected);
     sleep(Duration::from_millis(rng.u64(..2500)));
     bank.proxy.clear();
-}
-
-/// ArcadeDB gives 500 for lasting errors too, so the mirror may halt, and must then resume.
-fn echo_error(bank: &Bank, _: &mut Rng) {
-    break_request(bank, ProxyFault::Echo(500));
-    let mut session = bank.session();
-    if session.try_run("SELECT ramal_wait()").is_err() {
-        session.run("SELECT ramal_resume()");
-    }
 }
 
 fn deliver_late(bank: &Bank, rng: &mut Rng) {
