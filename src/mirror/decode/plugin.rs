@@ -4,7 +4,7 @@ use super::Tuple;
 use crate::mirror::fault::Op;
 use crate::pg::value::Timestamp;
 use crate::pg::wal::Lsn;
-use crate::pg::{Code, Error, backend, boundary, catalog, worker};
+use crate::pg::{Code, Error, backend, boundary, catalog, compat, worker};
 use pgrx::pg_sys::{
     self, Relation, ReorderBufferChange, ReorderBufferChangeType as Action, ReorderBufferTXN,
 };
@@ -122,11 +122,8 @@ unsafe extern "C-unwind" fn change(
             Action::REORDER_BUFFER_CHANGE_UPDATE => Op::Update,
             _ => Op::Delete,
         };
-        let [old, new] = [(*change).data.tp.oldtuple, (*change).data.tp.newtuple].map(|tuple| {
-            #[cfg(any(feature = "pg15", feature = "pg16"))]
-            let tuple = &raw mut tuple.as_mut()?.tuple;
-            tuple.as_ref().map(|tuple| Tuple::from_wal(relation, tuple))
-        });
+        let [old, new] = compat::tuples_of_change(&*change)
+            .map(|tuple| tuple.map(|tuple| Tuple::from_wal(relation, tuple)));
         listener.row(RowEvent { relation: (*relation).rd_id.to_u32(), op, old, new });
     });
 }

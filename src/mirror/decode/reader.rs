@@ -2,7 +2,7 @@
 
 use super::{Listener, plugin, slot};
 use crate::pg::wal::{self, Lsn};
-use crate::pg::{memory, worker};
+use crate::pg::{compat, memory, worker};
 use pgrx::pg_sys::{self, XLogReaderRoutine, XLogReaderState, ffi::pg_guard_ffi_boundary};
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
@@ -111,15 +111,6 @@ unsafe fn read_record(reader: *mut XLogReaderState) -> Result<Option<Position>, 
     }
 }
 
-/// With `synchronized_standby_slots`, the graph must not get ahead of the standby that would take over.
-pub(super) fn wait_for_standbys(_position: Lsn) {
-    #[cfg(not(any(feature = "pg15", feature = "pg16")))]
-    // SAFETY: the callers hold the slot.
-    unsafe {
-        pg_sys::WaitForStandbyConfirmation(_position.0)
-    }
-}
-
 /// Holds the database's slot.
 pub struct Reader {
     context: *mut pg_sys::LogicalDecodingContext,
@@ -136,10 +127,7 @@ impl Reader {
         let (name, mut routine) = (slot::c_name(worker::database()), BOUNDED_READER);
         // SAFETY: the sequence of pg_logical_slot_get_changes.
         unsafe {
-            #[cfg(not(feature = "pg18"))]
-            pg_sys::ReplicationSlotAcquire(name.as_ptr(), true);
-            #[cfg(feature = "pg18")]
-            pg_sys::ReplicationSlotAcquire(name.as_ptr(), true, true);
+            compat::acquire_slot(&name);
             let create = || {
                 pg_sys::CreateDecodingContext(0, null_mut(), false, &mut routine, None, None, None)
             };
@@ -172,7 +160,9 @@ impl Reader {
 
     /// Lets `advance` read the records that end at or before `limit`, which is flushed.
     pub fn allow(&self, limit: Lsn) {
-        wait_for_standbys(limit);
+        // The graph must not get ahead of a standby that would take over.
+        // SAFETY: the slot is held.
+        unsafe { compat::wait_for_standbys(limit.0) };
         LIMIT.set(limit.0);
     }
 

@@ -1,9 +1,9 @@
 //! A database's replication slot, and the snapshots that new slots give.
 
 use super::Snapshot;
-use super::reader::{STOCK_READER, wait_for_standbys};
+use super::reader::STOCK_READER;
 use crate::pg::wal::Lsn;
-use crate::pg::{Oid, worker};
+use crate::pg::{Oid, compat, worker};
 use pgrx::pg_sys::{self, ffi::pg_guard_ffi_boundary};
 use std::ffi::{CStr, CString};
 use std::ptr::null_mut;
@@ -45,11 +45,7 @@ pub fn state(database: Oid) -> Option<State> {
         pg_sys::SpinLockAcquire(&mut slot.mutex);
         let data = slot.data;
         pg_sys::SpinLockRelease(&mut slot.mutex);
-        #[cfg(feature = "pg15")]
-        let is_invalidated = data.invalidated_at != 0;
-        #[cfg(not(feature = "pg15"))]
-        let is_invalidated =
-            data.invalidated != pg_sys::ReplicationSlotInvalidationCause::RS_INVAL_NONE;
+        let is_invalidated = compat::slot_is_invalidated(&data);
         let is_valid = !is_invalidated && data.restart_lsn != 0 && data.database == database;
         Some(State {
             is_valid,
@@ -81,7 +77,8 @@ pub fn with_exact_snapshot<T>(keep: bool, body: impl FnOnce(&Snapshot, Lsn) -> T
         let position = unsafe {
             (pg_sys::XactIsoLevel, pg_sys::XactReadOnly) =
                 (pg_sys::XACT_REPEATABLE_READ as _, true);
-            create(&name, keep);
+            pg_sys::CheckLogicalDecodingRequirements();
+            compat::create_slot(&name, keep);
             let mut routine = STOCK_READER;
             let plugin = c"ramal".as_ptr();
             let context = pg_sys::CreateInitDecodingContext(
@@ -103,23 +100,11 @@ pub fn with_exact_snapshot<T>(keep: bool, body: impl FnOnce(&Snapshot, Lsn) -> T
             let position = Lsn((*pg_sys::MyReplicationSlot).data.confirmed_flush);
             if keep {
                 pg_sys::ReplicationSlotPersist();
-                wait_for_standbys(position);
+                compat::wait_for_standbys(position.0);
             }
             pg_sys::ReplicationSlotRelease();
             position
         };
         Snapshot::of_transaction(|snapshot| body(snapshot, position))
     })
-}
-
-unsafe fn create(name: &CStr, _fails_over: bool) {
-    let ephemeral = pg_sys::ReplicationSlotPersistency::RS_EPHEMERAL;
-    // SAFETY: the caller holds no slot.
-    unsafe {
-        pg_sys::CheckLogicalDecodingRequirements();
-        #[cfg(any(feature = "pg15", feature = "pg16"))]
-        pg_sys::ReplicationSlotCreate(name.as_ptr(), true, ephemeral, false);
-        #[cfg(not(any(feature = "pg15", feature = "pg16")))]
-        pg_sys::ReplicationSlotCreate(name.as_ptr(), true, ephemeral, false, _fails_over, false);
-    }
 }

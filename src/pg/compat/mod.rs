@@ -1,5 +1,6 @@
 //! What differs between Postgres 15 and 18, behind one signature each.
 
+mod decoding;
 mod process;
 mod queries;
 mod relations;
@@ -7,6 +8,7 @@ mod rights;
 mod scans;
 mod settings;
 
+pub use decoding::*;
 pub use process::*;
 pub use queries::*;
 pub use relations::*;
