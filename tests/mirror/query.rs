@@ -55,6 +55,35 @@ fn explain_returns_the_plan() {
 }
 
 #[test]
+fn explain_runs_nothing_even_as_root() {
+    // With nothing mirrored there is no token, so the account itself is used.
+    let mut m = Mirror::unmapped(NOTES);
+    m.graph.create();
+    m.graph.cypher("CREATE (:kept {id: 1})");
+    m.graph.cypher("CREATE INDEX known FOR (n:kept) ON (n.id)");
+    let types = || m.graph.sql("SELECT name, records, properties, indexes FROM schema:types");
+    let before = types();
+    for statement in [
+        "CREATE (:other)-[:EDGE]->(:kept)",
+        "MERGE (:other {id: 1})",
+        "MATCH (n) DETACH DELETE n",
+        "PROFILE MATCH (n) DETACH DELETE n",
+        "MATCH (n) CALL { WITH n DELETE n } IN TRANSACTIONS",
+        "CREATE (:other) RETURN 1 AS one UNION CREATE (:kept) RETURN 1 AS one",
+        "CALL merge.node(['kept'], {id: 5}, {}, {})",
+        "CREATE INDEX FOR (n:kept) ON (n.body)",
+        "CREATE CONSTRAINT FOR (n:kept) REQUIRE n.name IS UNIQUE",
+        "DROP INDEX known",
+    ] {
+        for gap in [" ", "\n"] {
+            let outcome =
+                m.pg.try_run(&format!("SELECT ramal_cypher($q$EXPLAIN{gap}{statement}$q$)"));
+            assert_eq!(types(), before, "{statement}: {outcome:?}");
+        }
+    }
+}
+
+#[test]
 fn a_query_cannot_write_or_read_files_or_urls() {
     let mut m = Mirror::of(NOTES);
     let file = scratch_directory().join("private.csv");
