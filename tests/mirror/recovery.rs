@@ -357,6 +357,28 @@ fn a_copy_goes_on_from_whichever_of_its_two_connections_fails() {
 }
 
 #[test]
+fn a_copy_survives_a_fault_at_a_commit_while_its_other_connection_writes() {
+    use ProxyFault::*;
+    let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+    let faults = [LoseReply, Conflict, DeliverLate(Duration::from_millis(300))];
+    for (number, fault) in faults.into_iter().enumerate() {
+        let injected = proxy.injected();
+        proxy.once_on(r#"[{"id":8001}"#, Delay(Duration::from_secs(1)));
+        // Some records span pages.
+        m.pg.run(&format!(
+            "CREATE TABLE t{number} (id int PRIMARY KEY, body text);
+             INSERT INTO t{number} SELECT i, CASE WHEN i % 2500 = 0 THEN repeat('x', 90000) END FROM generate_series(1, 25000) i;
+             SELECT ramal_mirror('t{number}')"
+        ));
+        proxy.wait_past(injected);
+        proxy.once_on("/commit/", fault);
+        m.check();
+        assert_eq!(proxy.injected(), injected + 2);
+        m.apply(&format!("DROP TABLE t{number}"));
+    }
+}
+
+#[test]
 fn a_copy_whose_checkpoint_has_been_moved_commits_nothing_more() {
     let (mut m, proxy) = Mirror::behind_proxy(NOTES);
     let graph = m.graph.clone();
