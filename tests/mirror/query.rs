@@ -48,7 +48,7 @@ fn explain_returns_the_plan() {
     let mut m = Mirror::of(NOTES);
     for place in ["SELECT", "SELECT ramal_begin(); INSERT INTO note VALUES (2)"] {
         m.pg.run(place);
-        let rows = ask(&mut m, "/* why? */ explain MATCH (n:note {id: 1}) RETURN n");
+        let rows = ask(&mut m, "/* why? */ explain\nMATCH (n:note {id: 1}) RETURN n");
         assert!(rows[0]["plan"].as_str().is_some_and(|plan| plan.contains("note[id]")), "{rows}");
         assert_eq!(ask(&mut m, "PROFILE MATCH (n:note {id: 9}) RETURN n"), json!([]));
     }

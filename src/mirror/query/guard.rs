@@ -5,17 +5,18 @@ pub fn may_load(query: &str) -> bool {
     let words = words(query);
     let pairs = [["LOAD", "CSV"], ["DO", "WHEN"], ["DO", "CASE"], ["SQL", "EVAL"]];
     // Inside backticks, a dotted name is one word.
-    let parts: Vec<&str> = words.iter().flat_map(|word| word.split('.')).collect();
+    let parts: Vec<&str> = words.iter().flat_map(|(word, _)| word.split('.')).collect();
     parts.windows(2).any(|pair| pairs.iter().any(|banned| pair == banned))
 }
 
-/// Whether it asks for a plan in place of rows.
-pub fn is_explain(query: &str) -> bool {
-    words(query).first().is_some_and(|word| word == "EXPLAIN")
+/// What follows `EXPLAIN`, if it asks for a plan in place of rows.
+pub fn explained(query: &str) -> Option<&str> {
+    words(query).first().filter(|(word, _)| word == "EXPLAIN").map(|&(_, rest)| rest)
 }
 
-/// The names and keywords outside strings and comments, in capitals. Any other sign but a dot is an empty word.
-fn words(query: &str) -> Vec<String> {
+/// The names and keywords outside strings and comments, in capitals, each with the text after it.
+/// Any other sign but a dot is an empty word.
+fn words(query: &str) -> Vec<(String, &str)> {
     let (mut words, mut rest) = (Vec::new(), query);
     while let Some(first) = rest.chars().next() {
         let after = &rest[first.len_utf8()..];
@@ -29,18 +30,19 @@ fn words(query: &str) -> Vec<String> {
             '\'' | '"' => past_string(after, first),
             '`' => {
                 let (name, rest) = after.split_once('`').unwrap_or((after, ""));
-                words.push(name.to_uppercase());
+                words.push((name.to_uppercase(), rest));
                 rest
             }
             _ if first.is_ascii_alphabetic() || first == '_' => {
                 let end = rest
                     .find(|c: char| !c.is_ascii_alphanumeric() && c != '_')
                     .unwrap_or(rest.len());
-                words.push(rest[..end].to_uppercase());
+                words.push((rest[..end].to_uppercase(), &rest[end..]));
                 &rest[end..]
             }
             _ => {
-                words.extend((first.is_ascii_punctuation() && first != '.').then(String::new));
+                let is_sign = first.is_ascii_punctuation() && first != '.';
+                words.extend(is_sign.then(|| (String::new(), after)));
                 after
             }
         };

@@ -36,8 +36,11 @@ pub fn run(query: &str, parameters: &str, changes: Option<Changes>) -> Vec<Box<R
             .hint("Load the data into Postgres, or pass it in params.")
             .raise();
     }
-    let body = Body::with_parameters(Language::Cypher, query, parameters.as_bytes());
-    let (access, is_explain) = (Access::after_commits(), guard::is_explain(query));
+    // ArcadeDB knows the keyword only with a space after it.
+    let explain = guard::explained(query).map(|rest| format!("EXPLAIN {rest}"));
+    let statement = explain.as_deref().unwrap_or(query);
+    let body = Body::with_parameters(Language::Cypher, statement, parameters.as_bytes());
+    let (access, is_explain) = (Access::after_commits(), explain.is_some());
     let changes = changes.filter(|_| !is_explain);
     let outcome =
         access.with_line(if changes.is_some() { Rights::Write } else { Rights::Read }, |line| {
