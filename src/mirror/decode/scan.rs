@@ -88,7 +88,7 @@ impl Snapshot {
     ) -> Result<()> {
         // SAFETY: the scan has the tuple's page pinned. A commit can reach the graph before it is marked as one.
         let is_later = |tuple: &pg_sys::HeapTupleData| unsafe {
-            let xmin = pg_sys::HeapTupleHeaderGetXmin(tuple.t_data);
+            let xmin = pg_sys::htup::HeapTupleHeaderGetXmin(tuple.t_data);
             pg_sys::XidInMVCCSnapshot(xmin, self.0) && !pg_sys::TransactionIdDidAbort(xmin)
         };
         Self::scan_under(&raw mut pg_sys::SnapshotAnyData, leaf, file, &is_later, visit)
