@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use bank::Bank;
 use faults::{FAULTS, Fault, Kind};
-use support::{Rng, for_seeds_side_by_side, private_memory, soaking};
+use support::{Rng, eventually, for_seeds_side_by_side, private_memory, soaking};
 use timings::Timings;
 
 /// From the end of a passing fault until a new row is in the graph. Only the soak holds the mirror to it.
@@ -110,6 +110,17 @@ fn it_fails_without_the_claim() {
 #[test]
 fn it_fails_without_the_row_locks() {
     fails_without("no_row_locks", "race with a merge", &["does not match the ledger"]);
+}
+
+#[test]
+fn its_reader_sees_half_a_transfer() {
+    let findings = Bank::open("").under_load(&mut Rng::with_seed(1), |bank, _| {
+        let _still = bank.counter.write();
+        bank.db.session().run("SELECT ramal_wait()");
+        bank.graph.cypher("MATCH (a:account) WITH a LIMIT 1 SET a.balance = a.balance - 1");
+        eventually("a finding", || !bank.books.findings().is_empty());
+    });
+    assert!(findings[0].contains("the graph's total is 99999"), "{findings:#?}");
 }
 
 #[test]

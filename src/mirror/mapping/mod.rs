@@ -3,8 +3,10 @@
 //! Each change is written first and then judged by the model that results, as the worker will derive it.
 
 mod follow;
+mod recover;
 
 pub use follow::{follow_drop, follow_insert, follow_rename};
+pub use recover::{resume, resync};
 
 use super::fault::Reason;
 use super::model::{Flaw, Model};
@@ -362,31 +364,6 @@ fn forget(relations: Vec<Oid>) {
     if is_last || halt.relation.is_some_and(|relation| relations.contains(&relation.into())) {
         control::resume();
     }
-}
-
-pub fn resume() {
-    lifecycle::forbid_prepare("resumed the mirror");
-    let is_halted = control::read().halt.is_some();
-    control::resume();
-    lifecycle::call_worker_at_commit(is_halted);
-}
-
-pub fn resync(relation: Option<Oid>, take_over: bool) {
-    relation.into_iter().for_each(require_owned);
-    lifecycle::forbid_prepare("asked for a resync");
-    begin_change(true);
-    let halt = control::read()
-        .halt
-        .filter(|halt| halt.reason.doubts_ownership() || halt.reason == Reason::CheckpointBehind);
-    if let Some(halt) = halt.filter(|halt| halt.reason.doubts_ownership() && !take_over) {
-        status::explain(&halt).raise();
-    }
-    raise_generation(relation.map(|relation| vec![relation]));
-    // No one table can mend a checkpoint.
-    if control::has_mappings() && (relation.is_none() || take_over || halt.is_some()) {
-        control::request_resync(take_over);
-    }
-    control::resume();
 }
 
 fn raise_generation(relations: Option<Vec<Oid>>) {
