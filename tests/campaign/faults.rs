@@ -204,6 +204,10 @@ fn crash_while_prepared(bank: &Bank, rng: &mut Rng) {
 fn kill_arcadedb(bank: &Bank, _: &mut Rng) {
     bank.arcadedb.kill();
     bank.arcadedb.start();
+    // It reports ready before it has opened the database and loaded Cypher, which takes seconds on busy cores.
+    eventually("ArcadeDB to answer", || {
+        bank.graph.try_cypher("MATCH (c:canary {id: 0}) RETURN c").is_ok()
+    });
 }
 
 fn freeze(bank: &Bank, time: Duration) {

@@ -114,7 +114,10 @@ fn it_fails_without_the_row_locks() {
 
 #[test]
 fn its_reader_sees_half_a_transfer() {
-    let findings = Bank::open("").under_load(&mut Rng::with_seed(1), |bank, _| {
+    let findings = Bank::open("").under_load(&mut Rng::with_seed(1), |bank, rng| {
+        for _ in 0..10 {
+            bank.suffer(fault("race with a merge"), rng);
+        }
         let _still = bank.counter.write();
         bank.db.session().run("SELECT ramal_wait()");
         bank.graph.cypher("MATCH (a:account) WITH a LIMIT 1 SET a.balance = a.balance - 1");
