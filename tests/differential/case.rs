@@ -116,7 +116,9 @@ fn compare(
                 ["23", "44", "42501"].iter().any(|class| error.code.starts_with(class))
             };
             let texts = |error: &SqlError| {
-                [error.code.clone(), error.message.clone(), error.detail.clone()]
+                // Of several rows that exclude a new one, Postgres names the first that it meets.
+                let detail = error.detail.split("conflicts with existing key").next().unwrap();
+                [error.code.clone(), error.message.clone(), detail.to_owned()]
             };
             texts(actual) == texts(expected)
                 || !statement.fixed_order && violation(actual) && violation(expected)
