@@ -35,6 +35,21 @@ pub struct Failure {
     pub evidence: String,
 }
 
+impl Failure {
+    /// Postgres checks a row's foreign keys again only if the same transaction wrote it before, as in a replay.
+    /// If the statement also deletes the row's ancestor, that check comes before the cascade has reached the row.
+    fn is_a_check_before_a_cascade(&self) -> bool {
+        [
+            r#""action":"MERGE""#,
+            r#""type":"update""#,
+            r#""sqlstate":"23503""#,
+            "is not present in table",
+        ]
+        .iter()
+        .all(|part| self.evidence.contains(part))
+    }
+}
+
 impl Case {
     pub fn random(rng: &mut Rng) -> Self {
         let tables = random_tables(rng);
@@ -76,7 +91,12 @@ impl Case {
         same("main was touched", &tuples(&mut main)?, &first_tuples)?;
         check_diff(&mut main, &first_rows, &last_rows)?;
         for sql in self.landing {
-            must(&mut main, sql)?;
+            match must(&mut main, sql) {
+                Err(failure) if failure.is_a_check_before_a_cascade() => {
+                    return same("a failed merge wrote", &rows(&mut main)?, &first_rows);
+                }
+                outcome => outcome?,
+            };
         }
         tally.merged_rows += without(&last_rows, &first_rows).len();
         same("after the merge, main differs from the copy", &rows(&mut main)?, &last_rows)
