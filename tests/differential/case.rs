@@ -37,16 +37,14 @@ pub struct Failure {
 
 impl Failure {
     /// Postgres checks a row's foreign keys again only if the same transaction wrote it before, as in a replay.
-    /// If the statement also deletes the row's ancestor, that check comes before the cascade has reached the row.
+    /// If the statement also deletes or rekeys the row's ancestor, that check can come before the cascade.
     fn is_a_check_before_a_cascade(&self) -> bool {
-        [
-            r#""action":"MERGE""#,
-            r#""type":"update""#,
-            r#""sqlstate":"23503""#,
-            "is not present in table",
-        ]
-        .iter()
-        .all(|part| self.evidence.contains(part))
+        let resource =
+            self.evidence.split(r#""resource":""#).nth(1).and_then(|rest| rest.split('"').next());
+        resource.is_some_and(|table| {
+            let in_own_table = format!(r#"is not present in table \"{table}\""#);
+            [r#""type":"update""#, &in_own_table].iter().all(|part| self.evidence.contains(part))
+        })
     }
 }
 
