@@ -18,9 +18,10 @@ pub fn forget(relation: Option<Oid>) {
 pub fn applies() -> bool {
     let Some(schema) = schema::find() else { return false };
     let is_listed = |role: &Oid| {
-        schema.confined_role.try_read().is_some_and(|listed| {
-            listed.matching(View::now(), &[role.to_sql()]).forward().is_some()
-        })
+        schema
+            .confined_role
+            .try_read()
+            .is_some_and(|listed| listed.has(View::now(), &[role.to_sql()]))
     };
     [identity::session_user(), identity::outer_user()]
         .into_iter()

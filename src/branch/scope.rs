@@ -60,7 +60,7 @@ fn classify(relation: Oid) -> Scope {
         let listed = schema.passthrough.read();
         catalog::with_ancestors(relation)
             .iter()
-            .any(|table| listed.matching(View::now(), &[table.to_sql()]).forward().is_some())
+            .any(|table| listed.has(View::now(), &[table.to_sql()]))
     };
     match class.kind {
         _ if class.temporary => Scope::Temporary,

@@ -132,9 +132,7 @@ pub fn commit_copy(content: Content, txn: i64, actor: Oid) {
 fn commit(work: Work, actor: Oid) {
     let schema = schema::get();
     let reads = if work.txn.is_some() { work.new_reads } else { rounded_at_random(work.new_reads) };
-    let has_statements = || {
-        schema.statement.read().matching(View::now(), &[work.content.to_sql()]).forward().is_some()
-    };
+    let has_statements = || schema.statement.read().has(View::now(), &[work.content.to_sql()]);
     if work.txn.is_none() && reads == 0 || work.maybe_dropped && !has_statements() {
         return;
     }

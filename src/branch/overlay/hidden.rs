@@ -15,14 +15,16 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::{Cell, OnceCell};
 use std::hash::{BuildHasher, Hasher, RandomState};
 
-/// How many probes come before any loading, and how many shadows each then pays for.
 #[derive(Clone, Copy)]
-pub struct Pace(u32, usize);
+pub struct Pace {
+    probes_before_loading: u32,
+    shadows_per_probe: usize,
+}
 
 impl Pace {
-    pub const ONE_ROW: Self = Self(u32::MAX, 0);
-    pub const INDEX_SCAN: Self = Self(4, 8);
-    pub const TABLE_SCAN: Self = Self(1, 256);
+    pub const ONE_ROW: Self = Self { probes_before_loading: u32::MAX, shadows_per_probe: 0 };
+    pub const INDEX_SCAN: Self = Self { probes_before_loading: 4, shadows_per_probe: 8 };
+    pub const TABLE_SCAN: Self = Self { probes_before_loading: 1, shadows_per_probe: 256 };
 }
 
 /// Of 16 bytes each. Past that, the probes go on.
@@ -119,7 +121,7 @@ impl Hider {
             return false;
         }
         self.probes = self.probes.saturating_add(1);
-        if kind == SnapshotType::SNAPSHOT_MVCC && self.probes >= self.pace.0 {
+        if kind == SnapshotType::SNAPSHOT_MVCC && self.probes >= self.pace.probes_before_loading {
             memory::within(self.context, || self.load_some(storage, view));
         }
         found
@@ -134,7 +136,7 @@ impl Hider {
         let Some(loader) = &mut self.loader else { return };
         // SAFETY: the keys were just checked for.
         let keys = unsafe { &mut *self.keys };
-        for _ in 0..self.pace.1 {
+        for _ in 0..self.pace.shadows_per_probe {
             // SAFETY: the frames above belong to a scan's wrapper, and hold nothing to drop.
             let Some(shadow) =
                 (unsafe { loader.step(pg_sys::ScanDirection::ForwardScanDirection) })

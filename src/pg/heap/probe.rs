@@ -1,4 +1,4 @@
-//! Looking for a key in a btree with one descent, at a third of the cost of a scan.
+//! Looking for a key in a btree with one descent, without beginning a scan.
 //!
 //! It calls the functions that nbtree exports for `amcheck`, and takes no predicate lock.
 

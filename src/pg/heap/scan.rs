@@ -76,7 +76,6 @@ impl Scan {
             for (at, &value) in prefix.iter().chain(bounds).enumerate() {
                 set_argument(&mut *self.keys.add(at), value);
             }
-            (*self.scan).xs_snapshot = self.view.raw();
             pg_sys::index_rescan(self.scan, self.keys, count as c_int, null_mut(), 0);
         });
     }
