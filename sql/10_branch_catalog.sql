@@ -34,7 +34,13 @@ CREATE INDEX branch_by_name ON ramal.branch (name, id);
 CREATE UNIQUE INDEX branch_unfinished ON ramal.branch (name) WHERE status IN ('open', 'proposed');
 
 -- The tables in whose storage a branch has rows. Concurrent transactions may each add the same one.
-CREATE TABLE ramal.branch_table (content bigint NOT NULL, relation regclass NOT NULL, written boolean NOT NULL);
+CREATE TABLE ramal.branch_table (
+    content bigint NOT NULL,
+    relation regclass NOT NULL,
+    written boolean NOT NULL,
+    -- The write inserted a row that is its own shadow.
+    created boolean NOT NULL
+);
 CREATE INDEX branch_table_key ON ramal.branch_table (content, relation);
 ALTER TABLE ramal.branch_table REPLICA IDENTITY FULL;
 

@@ -18,8 +18,7 @@ use std::rc::Rc;
 const CLAIM_LOCK: u16 = 29001;
 const USE_LOCK: u16 = 29002;
 pub const STORAGE_LOCK: u16 = 29003;
-pub const ANCHOR_LOCK: u16 = 29004;
-pub const NUMBER_LOCK: u16 = 29005;
+pub const NUMBER_LOCK: u16 = 29004;
 
 /// The branches that `ramal_claim` has claimed. `DISCARD ALL` releases their locks behind this list's back.
 static CLAIMED: Local<RefCell<Vec<BranchId>>> = Local::new(Vec::new());

@@ -46,8 +46,10 @@ pub struct Diff {
 struct Place {
     order: (u32, i32),
     storage: u32,
-    shadow: Tid,
-    twin: Option<Tid>,
+    /// The shadow, if it has main's row.
+    before: Option<Tid>,
+    after: Option<Tid>,
+    nested: bool,
 }
 
 /// A diff in the making, for whoever visits each written key anyway.
@@ -79,8 +81,9 @@ impl Survey {
         places.push(Place {
             order: (self.ranks.get(&shadow.tag.txn).copied().unwrap_or(0), shadow.tag.seq),
             storage: storages.len() as u32 - 1,
-            shadow: shadow.tid,
-            twin: twin.map(|twin| twin.tid),
+            before: shadow.image().map(|_| shadow.tid),
+            after: twin.map(|twin| twin.tid),
+            nested: shadow.tag.kind & NESTED != 0,
         });
     }
 
@@ -101,7 +104,7 @@ impl Diff {
         let mut survey = Survey::new(branch, view);
         for storage in &storages {
             storage.for_each_written(branch.changes(), view, |shadow, twin| {
-                survey.add(storage, &shadow, twin.as_ref())
+                survey.add(storage, shadow, twin)
             });
         }
         survey.finish()
@@ -129,18 +132,11 @@ impl Diff {
             check_for_interrupts();
             let (storage, [shadow_slot, twin_slot]) =
                 (&self.storages[place.storage as usize], &slots[place.storage as usize]);
-            let shadow = storage.stored(storage.fetch(Store::Shadows, place.shadow, shadow_slot));
-            let after =
-                place.twin.map(|twin| storage.unpack(storage.fetch(Store::Twin, twin, twin_slot)));
-            let before = shadow.image().map(Vec::as_slice);
-            scratch.fresh(|| {
-                visit(Change {
-                    storage,
-                    before,
-                    after: after.as_deref(),
-                    nested: shadow.tag.kind & NESTED != 0,
-                })
-            })
+            let row = |store, tid, slot| storage.unpack(storage.fetch(store, tid, slot));
+            let before = place.before.map(|tid| row(Store::Shadows, tid, shadow_slot));
+            let after = place.after.map(|tid| row(Store::Twin, tid, twin_slot));
+            let (before, after) = (before.as_deref(), after.as_deref());
+            scratch.fresh(|| visit(Change { storage, before, after, nested: place.nested }))
         });
     }
 }

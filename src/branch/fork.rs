@@ -51,10 +51,10 @@ struct Copy {
 
 impl Copy {
     fn storage(&self, storage: &Storage) {
+        let twin = storage.twin_for_writing();
         [Store::Shadows, Store::Reads, Store::Log]
             .into_iter()
             .for_each(|store| self.heap(storage.heap(store)));
-        let twin = storage.twin_for_writing();
         overlay::looking_at_main(|| {
             identity::sandboxed(storage.table.owner(), || {
                 let inserter = Inserter::new(*twin.table);

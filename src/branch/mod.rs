@@ -27,6 +27,7 @@ mod settings;
 pub mod show;
 pub mod storage;
 mod touched;
+mod version;
 mod viewer;
 
 pub use session::in_branch;
@@ -42,7 +43,9 @@ pub fn init() {
         c"The branch that this session is in, or main.",
         c"main",
     );
-    overlay::install_hooks();
+    version::reserve();
+    fingerprint::reserve();
+    overlay::install();
     backend::on_relation_change(forget);
     backend::on_publication_change(publication::forget);
     backend::on_transaction_event(on_transaction_event);
@@ -78,6 +81,10 @@ fn forget(relation: Option<Oid>) {
     storage::forget(relation);
     scope::forget(relation);
     confinement::forget(relation);
+    // An extension that is made anew, or restored, uses the same numbers for other branches.
+    if schema::concerns(relation, |schema| schema.storage.oid) {
+        forget_contents();
+    }
     schema::forget(relation);
 }
 
@@ -85,13 +92,18 @@ fn on_transaction_event(event: Event) {
     overlay::on_transaction_event(event);
     if let Event::Committed | Event::Aborted = event {
         crate::pg::constraints::note_end_of_transaction();
-        log::transaction::reset(matches!(event, Event::Aborted));
+        log::transaction::reset();
     }
     if let Event::Aborted | Event::SubtransactionAborted(_) = event {
         record::forget(None);
-        touched::forget();
-        log::settings::forget();
+        forget_contents();
     }
+}
+
+fn forget_contents() {
+    touched::forget();
+    log::settings::forget();
+    log::transaction::forget();
 }
 
 /// Visits what the session's branch would change on main, its uncommitted writes included.

@@ -3,6 +3,7 @@
 use super::column::Column;
 use super::{Oid, compat, list, text};
 use pgrx::pg_sys;
+use smallvec::SmallVec;
 use std::ffi::c_int;
 
 #[derive(Clone, Copy)]
@@ -144,7 +145,7 @@ impl Rel {
         Some(self.entry().rd_createSubid).filter(|&id| id != 0)
     }
 
-    pub fn index_oids(self) -> Vec<Oid> {
+    pub fn index_oids(self) -> SmallVec<[Oid; 8]> {
         // SAFETY: the entry's own list is read before anything can rebuild it. A copy is freed once read.
         unsafe {
             if self.entry().rd_indexvalid {

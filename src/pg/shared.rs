@@ -8,14 +8,15 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 use std::time::Duration;
 
-/// A `T` in shared memory, made anew after a crash. It is `Sync` and owns no heap memory, which is private.
+/// Values of `T` in shared memory, made anew after a crash. They are `Sync` and own no heap memory, which is private.
 pub struct Shared<T> {
     name: &'static CStr,
-    value: AtomicPtr<T>,
+    count: usize,
+    first: AtomicPtr<T>,
 }
 
 trait Region: Sync {
-    fn size(&self) -> usize;
+    fn request(&self);
     fn attach(&self);
 }
 
@@ -26,54 +27,114 @@ thread_local! {
     static REGIONS: RefCell<Vec<&'static dyn Region>> = const { RefCell::new(Vec::new()) };
 }
 
+fn reserve(region: &'static dyn Region) {
+    REGIONS.with_borrow_mut(|regions| regions.push(region));
+    // SAFETY: the postmaster has one thread, and the hooks call those that they replace.
+    PREVIOUS.get_or_init(|| unsafe {
+        let request = (&raw mut pg_sys::shmem_request_hook).replace(Some(on_request));
+        (request, (&raw mut pg_sys::shmem_startup_hook).replace(Some(on_startup)))
+    });
+}
+
 impl<T: Default + Sync> Shared<T> {
     pub const fn new(name: &'static CStr) -> Self {
+        Self::array(name, 1)
+    }
+
+    pub const fn array(name: &'static CStr, count: usize) -> Self {
         assert!(!std::mem::needs_drop::<T>());
-        Self { name, value: AtomicPtr::new(null_mut()) }
+        Self { name, count, first: AtomicPtr::new(null_mut()) }
     }
 
     /// Call while the library is being preloaded.
     pub fn reserve(&'static self) {
-        REGIONS.with_borrow_mut(|regions| regions.push(self));
-        // SAFETY: the postmaster has one thread, and the hooks call those that they replace.
-        PREVIOUS.get_or_init(|| unsafe {
-            let request = (&raw mut pg_sys::shmem_request_hook).replace(Some(on_request));
-            (request, (&raw mut pg_sys::shmem_startup_hook).replace(Some(on_startup)))
-        });
+        reserve(self);
     }
 
     pub fn get(&self) -> &T {
-        // SAFETY: set before any process is forked, to memory that outlives them all.
-        unsafe { self.value.load(SeqCst).as_ref() }.expect("shared memory that was reserved")
+        self.for_hash(0)
+    }
+
+    #[inline]
+    pub fn for_hash(&self, hash: u64) -> &T {
+        let first = self.first.load(SeqCst);
+        assert!(!first.is_null(), "shared memory that was reserved");
+        // SAFETY: set before any process is forked, to `count` values that outlive them all.
+        unsafe { &*first.add(hash as usize % self.count) }
     }
 }
 
 impl<T: Default + Sync> Region for Shared<T> {
-    fn size(&self) -> usize {
-        size_of::<T>()
+    fn request(&self) {
+        // SAFETY: Postgres is taking requests.
+        unsafe { pg_sys::RequestAddinShmemSpace(self.count * size_of::<T>()) }
     }
 
     fn attach(&self) {
-        let mut found = false;
-        // SAFETY: only the postmaster runs this; the memory has the size of a `T` and is aligned to a cache line.
+        let (size, mut found) = (self.count * size_of::<T>(), false);
+        // SAFETY: only the postmaster runs this; the memory has room for the values and is aligned to a cache line.
         unsafe {
-            let value =
-                pg_sys::ShmemInitStruct(self.name.as_ptr(), self.size(), &mut found).cast::<T>();
+            let first = pg_sys::ShmemInitStruct(self.name.as_ptr(), size, &mut found).cast::<T>();
             if !found {
-                value.write(T::default());
+                (0..self.count).for_each(|place| first.add(place).write(T::default()));
             }
-            self.value.store(value, SeqCst);
+            self.first.store(first, SeqCst);
         }
     }
 }
 
-unsafe extern "C-unwind" fn on_request() {
-    // SAFETY: Postgres calls this when it takes requests.
-    unsafe {
-        PREVIOUS.get().and_then(|hooks| hooks.0).inspect(|previous| previous());
-        let size = REGIONS.with_borrow(|regions| regions.iter().map(|region| region.size()).sum());
-        super::boundary(|| pg_sys::RequestAddinShmemSpace(size));
+/// Lightweight locks, one of which a hash picks. No wait for one can be cancelled or found to be a deadlock.
+pub struct LightLocks {
+    name: &'static CStr,
+    first: AtomicPtr<pg_sys::LWLockPadded>,
+}
+
+impl LightLocks {
+    const COUNT: usize = 128;
+
+    /// The name shows as the wait event.
+    pub const fn new(name: &'static CStr) -> Self {
+        Self { name, first: AtomicPtr::new(null_mut()) }
     }
+
+    /// Call while the library is being preloaded.
+    pub fn reserve(&'static self) {
+        reserve(self);
+    }
+
+    /// `body` may do what a btree does while it has a page locked. After an error, the rollback lets go.
+    pub fn holding<T>(&self, hash: u64, body: impl FnOnce() -> T) -> T {
+        let first = self.first.load(SeqCst);
+        assert!(!first.is_null(), "locks that were reserved");
+        // SAFETY: there are `COUNT` locks, which outlive every process.
+        unsafe {
+            let lock = first.add(hash as usize % Self::COUNT).cast();
+            pg_sys::LWLockAcquire(lock, pg_sys::LWLockMode::LW_EXCLUSIVE);
+            let result = body();
+            pg_sys::LWLockRelease(lock);
+            result
+        }
+    }
+}
+
+impl Region for LightLocks {
+    fn request(&self) {
+        // SAFETY: Postgres is taking requests.
+        unsafe { pg_sys::RequestNamedLWLockTranche(self.name.as_ptr(), Self::COUNT as _) }
+    }
+
+    fn attach(&self) {
+        // SAFETY: the locks were requested under this name.
+        self.first.store(unsafe { pg_sys::GetNamedLWLockTranche(self.name.as_ptr()) }, SeqCst);
+    }
+}
+
+unsafe extern "C-unwind" fn on_request() {
+    // SAFETY: the previous hook expects this call.
+    PREVIOUS.get().and_then(|hooks| hooks.0).inspect(|previous| unsafe { previous() });
+    super::boundary(|| {
+        REGIONS.with_borrow(|regions| regions.iter().for_each(|region| region.request()))
+    });
 }
 
 unsafe extern "C-unwind" fn on_startup() {

@@ -5,10 +5,11 @@ use super::backend::Local;
 use super::relation::Rel;
 use super::value::{FromSql, Value};
 use pgrx::pg_sys::{self, ItemPointerData};
-use std::cell::Cell;
+use std::cell::{Cell, UnsafeCell};
 
-// Unguarded, as it runs for each row and fails only for a column that is not there.
+// Unguarded, as they run for each row and fail only for a column that is not there.
 unsafe extern "C-unwind" {
+    fn TransactionIdPrecedes(a: pg_sys::TransactionId, b: pg_sys::TransactionId) -> bool;
     fn slot_getsomeattrs_int(slot: *mut pg_sys::TupleTableSlot, count: std::ffi::c_int);
 }
 
@@ -238,6 +239,12 @@ impl std::ops::Deref for KeptRow {
     }
 }
 
+#[inline]
+pub fn precedes(a: pg_sys::TransactionId, b: pg_sys::TransactionId) -> bool {
+    // SAFETY: only compares.
+    unsafe { TransactionIdPrecedes(a, b) }
+}
+
 /// Which row versions a scan returns.
 #[derive(Clone, Copy, PartialEq)]
 pub struct View(pg_sys::Snapshot);
@@ -280,6 +287,13 @@ impl View {
         super::backend::is_serializable() && self.is_mvcc()
     }
 
+    /// Whether this committed transaction, and every earlier one, had ended when the snapshot was taken.
+    #[inline]
+    pub fn is_past(self, transaction: pg_sys::TransactionId) -> bool {
+        // SAFETY: the snapshot is live.
+        !self.is_mvcc() || precedes(transaction, unsafe { (*self.0).xmin })
+    }
+
     /// Whether the transaction had not yet committed when this snapshot was taken.
     pub fn predates(self, transaction: pg_sys::TransactionId) -> bool {
         // SAFETY: the snapshot is live.
@@ -289,6 +303,27 @@ impl View {
                 && !pg_sys::TransactionIdIsCurrentTransactionId(transaction)
                 && pg_sys::XidInMVCCSnapshot(transaction, self.0)
         }
+    }
+}
+
+/// A snapshot that also sees what other transactions are writing, and says so.
+pub struct Dirty(UnsafeCell<pg_sys::SnapshotData>);
+
+impl Dirty {
+    pub fn new() -> Self {
+        let snapshot_type = pg_sys::SnapshotType::SNAPSHOT_DIRTY;
+        Self(pg_sys::SnapshotData { snapshot_type, ..Default::default() }.into())
+    }
+
+    /// Valid until `self` moves.
+    pub fn view(&self) -> View {
+        View(self.0.get())
+    }
+
+    /// The other transaction that is inserting the row that was found last.
+    pub fn inserter(&self) -> Option<pg_sys::TransactionId> {
+        // SAFETY: Postgres writes it only during a call.
+        Some(unsafe { (*self.0.get()).xmin }).filter(|&id| id != pg_sys::InvalidTransactionId)
     }
 }
 

@@ -1,16 +1,6 @@
 //! What finished branches leave behind.
 
-use crate::shop;
-use crate::support::Session;
-
-/// The rows of customer's twin, shadows, reads and log.
-fn stored(session: &mut Session) -> String {
-    let prefix =
-        session.value("SELECT prefix FROM ramal.storage WHERE relation = 'customer'::regclass");
-    let counts = ["twin", "shadows", "reads", "log"]
-        .map(|store| format!("(SELECT count(*) FROM ramal_store.{prefix}_{store})"));
-    session.value(&format!("SELECT {}", counts.join(", ")))
-}
+use crate::{shop, stored};
 
 const WORK: &str =
     "UPDATE customer SET credit = 1 WHERE id = 1; SELECT * FROM customer WHERE id = 2 FOR UPDATE";

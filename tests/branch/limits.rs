@@ -47,13 +47,13 @@ fn records_are_cut_short_by_size() {
 #[test]
 fn a_transaction_that_runs_out_of_numbers_for_its_writes_is_refused() {
     let (_db, mut main, mut branch) = shop("");
-    let insert = "INSERT INTO audit (what) SELECT g FROM generate_series(1, 40) g;";
-    // Numbers now go up by 2^24, which leaves 127. The statement takes one, and each new row two.
+    let insert = "INSERT INTO audit (what) SELECT g FROM generate_series(1, 80) g;";
+    // Numbers now go up by 2^24, which leaves 127. The statement takes one, and so does each new row.
     branch.run("SET ramal.faults = 'costly_writes'");
     branch.run(insert);
     assert!(branch.fails("54000", &insert.repeat(2)).message.starts_with("too_many_writes"));
     branch.run(insert);
-    assert_eq!(main.number("SELECT changed FROM ramal_merge('b')"), 80);
+    assert_eq!(main.number("SELECT changed FROM ramal_merge('b')"), 160);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod support;
 mod cascades;
 mod claim;
 mod cleanup;
+mod created;
 mod escalation;
 mod fork;
 mod guards;
@@ -18,6 +19,7 @@ mod migrations;
 mod reads;
 mod rebase;
 mod refusals;
+mod remembered;
 mod replay;
 mod revert;
 mod review;
@@ -57,6 +59,15 @@ fn status(session: &mut Session, branch: &str) -> String {
     session.value(&format!(
         "SELECT status FROM ramal.branches WHERE name = '{branch}' ORDER BY created_at DESC LIMIT 1"
     ))
+}
+
+/// The rows of customer's twin, shadows, reads and log.
+fn stored(session: &mut Session) -> String {
+    let prefix =
+        session.value("SELECT prefix FROM ramal.storage WHERE relation = 'customer'::regclass");
+    let counts = ["twin", "shadows", "reads", "log"]
+        .map(|store| format!("(SELECT count(*) FROM ramal_store.{prefix}_{store})"));
+    session.value(&format!("SELECT {}", counts.join(", ")))
 }
 
 fn stale_rows(session: &mut Session) -> Vec<String> {

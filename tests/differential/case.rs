@@ -9,8 +9,6 @@ use crate::table::pick;
 
 const GRANTS: &str = "GRANT ALL ON ALL TABLES IN SCHEMA public TO app; GRANT ALL ON ALL SEQUENCES IN SCHEMA public TO app";
 const TENANT: &str = "SET app.tenant = 1";
-/// As `app`, so that both roles may use it.
-const BEGIN: &str = "SET ROLE app; SELECT ramal_begin('b'); RESET ROLE";
 const TABLES: &str = "SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relkind = 'r' ORDER BY 1";
 
 #[derive(Clone)]
@@ -19,6 +17,7 @@ pub struct Case {
     pub statements: Vec<Statement>,
     /// The statements that merge the branch, by one way or another.
     pub landing: &'static [&'static str],
+    pub has_summaries: bool,
 }
 
 #[derive(Debug, Default)]
@@ -62,6 +61,7 @@ impl Case {
             setup: random_setup(rng, &tables),
             statements: random_statements(rng, &tables, 120),
             landing: pick(rng, &[merge, merge, merge, fork, rebase]),
+            has_summaries: pick(rng, &[false, true]),
         }
     }
 
@@ -74,7 +74,7 @@ impl Case {
 
         let mut branch = live.session();
         must(&mut branch, TENANT)?;
-        must(&mut branch, BEGIN)?;
+        must(&mut branch, self.begin())?;
         plain.run(TENANT);
         for statement in &self.statements {
             compare(statement, &mut branch, &mut plain, tally)?;
@@ -98,6 +98,16 @@ impl Case {
         }
         tally.merged_rows += without(&last_rows, &first_rows).len();
         same("after the merge, main differs from the copy", &rows(&mut main)?, &last_rows)
+    }
+
+    /// As `app`, so that both roles may use it. Few cases are long enough to earn a summary of the shadows.
+    fn begin(&self) -> &'static str {
+        match self.has_summaries {
+            true => {
+                "SET ramal.faults = eager_summaries; SET ROLE app; SELECT ramal_begin('b'); RESET ROLE"
+            }
+            false => "SET ROLE app; SELECT ramal_begin('b'); RESET ROLE",
+        }
     }
 
     fn set_up(&self, database: &Database) -> Result<Session, Failure> {
@@ -265,7 +275,7 @@ impl fmt::Display for Case {
             formatter,
             "CREATE EXTENSION ramal; CREATE ROLE app IN ROLE pg_execute_server_program;{SHARED_TABLES};"
         )?;
-        for sql in self.setup.iter().map(String::as_str).chain([GRANTS, TENANT, BEGIN]) {
+        for sql in self.setup.iter().map(String::as_str).chain([GRANTS, TENANT, self.begin()]) {
             writeln!(formatter, "{sql};")?;
         }
         for Statement { sql, .. } in &self.statements {

@@ -84,8 +84,10 @@ impl Part {
     /// Takes note of a new entry.
     pub(super) fn count(&mut self, storage: &Storage, outcome: Outcome) {
         self.entries += i64::from(outcome != Outcome::Conflicted);
-        if !self.relations.contains(&storage.table.oid()) {
-            self.relations.push(storage.table.oid());
+        let table = storage.table.oid();
+        if let Err(place) = self.relations.binary_search_by_key(&table.to_u32(), |oid| oid.to_u32())
+        {
+            self.relations.insert(place, table);
         }
     }
 

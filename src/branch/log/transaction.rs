@@ -154,10 +154,11 @@ fn rounded_at_random(reads: i64) -> i64 {
     (reads + backend::random() % unit) / unit * unit
 }
 
-pub fn reset(aborted: bool) {
+pub fn reset() {
     WORK.borrow_mut().clear();
     SEQ.set(0);
-    if aborted {
-        READS.set(None);
-    }
+}
+
+pub fn forget() {
+    READS.set(None);
 }

@@ -8,13 +8,13 @@ use crate::branch::diff::{Diff, Survey};
 use crate::branch::errors::outrun;
 use crate::branch::log::Shape;
 use crate::branch::record::{Branch, Content};
-use crate::branch::storage::{ABSENT, NESTED, Storage, Store, Stored};
-use crate::branch::touched::{self, Touch};
+use crate::branch::storage::{ABSENT, NESTED, ShadowId, Storage, Store, Stored};
+use crate::branch::touched::{self, Touches};
 use crate::pg::heap::{self, KeyScan, Scan};
 use crate::pg::indexing::IndexValues;
 use crate::pg::memory::Scratch;
 use crate::pg::relation::{Lock, Open};
-use crate::pg::tuple::{KeptRow, OwnedSlot, Row, Snapshot, Tid, View};
+use crate::pg::tuple::{KeptRow, OwnedSlot, Row, Snapshot, View};
 use crate::pg::value::Value;
 use crate::pg::{Code, Error, Oid, backend, check_for_interrupts, faults, identity};
 use pgrx::pg_sys::BTREE_AM_OID;
@@ -35,7 +35,7 @@ pub struct StaleRow {
     pub row: KeptRow,
     pub reason: Reason,
     /// Set if the branch wrote it.
-    pub shadow: Option<Tid>,
+    pub shadow: Option<ShadowId>,
     /// Positions. Once resolved as a conflict, only those that both sides changed.
     pub main_changed: Vec<usize>,
     /// `None` if the branch has no such row now.
@@ -62,10 +62,10 @@ pub struct Check {
 impl Check {
     pub fn new(branch: &Branch, mut purpose: Purpose) -> Self {
         let locks = purpose == Purpose::Merge;
-        let open = |(relation, touch)| {
+        let open = |(relation, touches): (Oid, Touches)| {
             Storage::find(
                 relation,
-                if locks && touch == Touch::Written { Lock::Write } else { Lock::Read },
+                if locks && touches.has_write() { Lock::Write } else { Lock::Read },
             )
         };
         let storages =
@@ -209,8 +209,8 @@ impl<'a> Table<'a> {
                 scratch.fresh(|| self.examine(&reads, None, None));
             }
             let reads = next_reads(Some(&shadow.row), Ordering::Equal).unwrap_or_default();
-            self.examine(&reads, Some(&shadow), twin.as_ref().map(|twin| &twin.row));
-            survey.iter_mut().for_each(|survey| survey.add(storage, &shadow, twin.as_ref()));
+            self.examine(&reads, Some(shadow), twin.map(|twin| &twin.row));
+            survey.iter_mut().for_each(|survey| survey.add(storage, shadow, twin));
         });
         while let Some(reads) = next_reads(None, Ordering::Equal) {
             scratch.fresh(|| self.examine(&reads, None, None));
@@ -256,7 +256,7 @@ impl<'a> Table<'a> {
                 twin.filter(|_| !was_there).map_or(first, |twin| twin),
             ),
             reason,
-            shadow: shadow.map(|shadow| shadow.tid),
+            shadow: shadow.map(Stored::shadow_id),
             main_changed,
             branch_changed: twin.map(|twin| {
                 storage.differences(first, twin).map(|column| column.position).collect()

@@ -2,9 +2,8 @@
 
 use super::check::{Reason, StaleRow};
 use crate::branch::log::{Entry, Log, Op, Outcome};
-use crate::branch::storage::Store;
+use crate::branch::storage::ShadowId;
 use crate::pg::Oid;
-use crate::pg::tuple::Tid;
 use crate::pg::value::Value;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -15,7 +14,7 @@ pub enum Prefer {
 }
 
 /// A table and a shadow.
-type RowId = (Oid, Tid);
+type RowId = (Oid, ShadowId);
 /// A transaction and a number in it.
 type EntryId = (i64, i32);
 
@@ -23,7 +22,7 @@ type EntryId = (i64, i32);
 pub struct Resolutions {
     skipped: FxHashSet<EntryId>,
     /// By table and shadow: the columns to leave as main has them.
-    mains: FxHashMap<Oid, FxHashMap<Tid, Vec<usize>>>,
+    mains: FxHashMap<Oid, FxHashMap<ShadowId, Vec<usize>>>,
 }
 
 impl Resolutions {
@@ -39,10 +38,7 @@ impl Resolutions {
 
 fn row_id(log: &Log, entry: &Entry, row: &[Value]) -> Option<RowId> {
     let storage = &entry.storage;
-    let mut shadows = storage.scan(Store::Shadows, log.view);
-    shadows
-        .find(&storage.prefix(log.content, row), |_| true)
-        .map(|shadow| (storage.table.oid(), shadow.tid()))
+    storage.shadow_of(log.content, log.view, row).map(|(shadow, _)| (storage.table.oid(), shadow))
 }
 
 /// What top-level statements did to one row.

@@ -60,18 +60,12 @@ impl<'a> TriggerMade<'a> {
             made.sort_unstable_by(|a, b| b.cmp(a));
             made
         });
-        let (slot, mut made_again) =
-            (storage.slot(Store::Shadows), storage.scan(Store::Shadows, View::now()));
+        let slot = storage.slot(Store::Shadows);
         let now = position(txn, entry.seq);
         std::iter::from_fn(|| unconfirmed.pop_if(|(made, _)| *made < now)).all(|(_, shadow)| {
             let key = storage.unpack(storage.fetch(Store::Shadows, shadow, &slot));
-            self.replayed.is_some_and(|replayed| {
-                made_again
-                    .find(&storage.prefix(replayed, &key), |again| {
-                        storage.stored(again).image().is_none()
-                    })
-                    .is_some()
-            })
+            let again = self.replayed.and_then(|to| storage.shadow_of(to, View::now(), &key));
+            again.is_some_and(|(_, was_on_main)| !was_on_main)
         })
     }
 }

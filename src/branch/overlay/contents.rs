@@ -9,6 +9,8 @@ use pgrx::pg_sys::ScanDirection;
 
 /// From this many of the branch's rows for each block, reading the whole heap is quicker than the index.
 const ROWS_PER_BLOCK: usize = 8;
+/// With fewer rows, it is not worth asking for the heap's size.
+const FEWEST_FOR_WHOLE: usize = 128;
 
 /// Owns no Rust memory.
 pub enum Contents {
@@ -17,9 +19,6 @@ pub enum Contents {
 }
 
 impl Contents {
-    /// With fewer rows, it is not worth asking for the heap's size.
-    pub const FEWEST_FOR_WHOLE: usize = 128;
-
     pub fn new(storage: &Storage, store: Store, view: View, content: Content, whole: bool) -> Self {
         match whole {
             true => Self::Whole(WholeScan::new(*storage.heap(store).table, view), content),
@@ -27,12 +26,14 @@ impl Contents {
         }
     }
 
-    /// How many rows a branch must have there for `whole` to pay.
-    /// `None` under SERIALIZABLE, where reading the whole heap would conflict with every other branch.
-    pub fn enough_for_whole(storage: &Storage, store: Store) -> Option<usize> {
-        (!backend::is_serializable()).then(|| {
-            Self::FEWEST_FOR_WHOLE + storage.heap(store).table.blocks() as usize * ROWS_PER_BLOCK
-        })
+    /// How many rows a branch must have there for `whole` to pay; or some fewer, if still more than `known`.
+    pub fn enough_for_whole(storage: &Storage, store: Store, known: usize) -> usize {
+        match known {
+            // Reading the whole heap would conflict with every other branch.
+            _ if backend::is_serializable() => usize::MAX,
+            ..FEWEST_FOR_WHOLE => FEWEST_FOR_WHOLE,
+            _ => FEWEST_FOR_WHOLE + storage.heap(store).table.blocks() as usize * ROWS_PER_BLOCK,
+        }
     }
 
     /// # Safety

@@ -1,11 +1,12 @@
 //! Index entries for a branch's rows, and their uniqueness against main's rows and each other.
 
+use super::guard;
 use super::table::{self, Index, LastWrite, Table};
 use super::tid::{self, Address};
-use super::{guard, write};
-use crate::branch::storage::{Storage, Store};
+use super::write::shadow;
+use crate::branch::storage::{self, Storage, Store};
 use crate::pg::memory::Scratch;
-use crate::pg::tuple::{OwnedSlot, Row, Tid};
+use crate::pg::tuple::{Dirty, OwnedSlot, Row, Tid};
 use crate::pg::value::{ToSql, Value, split};
 use crate::pg::{Code, Datum, Error, boundary, catalog, compat, heap, text};
 use pgrx::pg_sys::IndexUniqueCheck::{
@@ -70,7 +71,10 @@ impl Entry {
         let checks =
             check != UNIQUE_CHECK_NO && !(unchanged && self.index.rel.definition().indimmediate);
         let waits = check != UNIQUE_CHECK_PARTIAL;
-        let mut is_unique = !checks || !self.has_rival(waits);
+        let is_key = self.storage.layout.key_index == Some(self.index.rel.oid());
+        let is_new_to_main = is_key && last.is_some_and(|last| last.is_created);
+        let has_rival = || self.has_rival(waits, is_new_to_main);
+        let mut is_unique = !checks || !has_rival();
         let twin =
             self.index.twin(self.storage).filter(|_| !self.index.is_spare()).filter(|_| {
                 check != UNIQUE_CHECK_EXISTING && !last.is_some_and(|last| last.heap_only)
@@ -87,9 +91,9 @@ impl Entry {
                 twin.insert(heap, (datums.as_mut_ptr(), nulls.as_mut_ptr()), self.tid, check, info)
             };
             // A rival may have come in since the scan; or it is only an anchor.
-            is_unique = is_unique && (!checks || seems_unique || !self.has_rival(waits));
+            is_unique = is_unique && (!checks || seems_unique || !has_rival());
         }
-        if is_unique && !unchanged && self.storage.layout.key_index == Some(self.index.rel.oid()) {
+        if is_unique && !unchanged && is_key {
             self.claim_key(last);
         }
         is_unique
@@ -106,24 +110,32 @@ impl Entry {
             .iter()
             .zip(&self.values)
             .for_each(|(&position, &value)| row[position] = value);
-        write::shadow_new_key(self.table, self.storage, &row);
+        // COPY makes the entries for many rows after it has written them all.
+        let is_created = last.map_or_else(
+            || {
+                let slot = self.storage.slot(Store::Twin);
+                storage::is_created(self.storage.fetch(Store::Twin, self.tid, &slot))
+            },
+            |last| last.is_created,
+        );
+        shadow::new_key(self.table, self.storage, is_created, &row);
     }
 
-    fn may_have_rival(&self, values: &[Value]) -> bool {
+    fn may_have_rival(&self, values: &[Value], is_new_to_main: bool) -> bool {
         let prefix =
             || -> Row { [self.table.content.to_sql()].iter().chain(values).copied().collect() };
         self.index.twin(self.storage).is_none_or(|twin| heap::may_have(**twin, &prefix()))
-            || heap::may_have(*self.index.rel, values)
+            || !is_new_to_main && heap::may_have(*self.index.rel, values)
     }
 
     /// Scans the merged index for another row with these values that is live, or may come to be.
-    fn has_rival(&self, waits: bool) -> bool {
+    fn has_rival(&self, waits: bool, is_new_to_main: bool) -> bool {
         let (index, own) = (*self.index.rel, Tid::from(tid::in_twin(self.tid)));
         let values: &[Value] = &self.values[..index.definition().indnkeyatts as usize];
         if values.contains(&None) && !index.definition().indnullsnotdistinct {
             return false;
         }
-        if !self.may_have_rival(values) {
+        if !self.may_have_rival(values, is_new_to_main) {
             return false;
         }
         let mut keys: Vec<_> = (0..values.len())
@@ -134,11 +146,8 @@ impl Entry {
         // SAFETY: the snapshot outlives the scan, and no buffer is locked during a wait.
         unsafe {
             loop {
-                let mut dirty = pg_sys::SnapshotData {
-                    snapshot_type: pg_sys::SnapshotType::SNAPSHOT_DIRTY,
-                    ..Default::default()
-                };
-                let dirty = &raw mut dirty;
+                let snapshot = Dirty::new();
+                let dirty = snapshot.view().raw();
                 let scan = compat::begin_index_scan(
                     self.table.rel.raw(),
                     index.raw(),
@@ -158,11 +167,7 @@ impl Entry {
                 pg_sys::index_endscan(scan);
                 let mut rival = slot.tid().into();
                 pg_sys::ExecClearTuple(slot.raw());
-                let writer = if (*dirty).xmin != pg_sys::InvalidTransactionId {
-                    (*dirty).xmin
-                } else {
-                    (*dirty).xmax
-                };
+                let writer = snapshot.inserter().unwrap_or((*dirty).xmax);
                 if !found || !waits || writer == pg_sys::InvalidTransactionId {
                     return found;
                 }

@@ -52,7 +52,8 @@ pub use triggers::capture;
 use crate::pg::Oid;
 use crate::pg::backend::Event;
 
-pub fn install_hooks() {
+pub fn install() {
+    anchor::reserve();
     executor::install();
     planner::install();
     utility::install();

@@ -36,7 +36,7 @@ unsafe fn record(relation: Relation, old: Option<Tid>, new: Option<*mut TupleTab
 }
 
 fn record_in(table: &Table, old: Option<Tid>, new: Option<Slot>) {
-    let storage = table.storage_for(Touch::Written);
+    let storage = table.storage_for(Some(Touch::Written));
     let number = match old {
         _ if storage.has_key() => 0,
         Some(tid) => steering::number_at(table, tid).unwrap_or_else(backend::random),

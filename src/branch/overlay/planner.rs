@@ -4,7 +4,7 @@ use super::{inlining, side, tid, tracking};
 use crate::branch::record::Branch;
 use crate::branch::session::{self, Side};
 use crate::branch::storage::{Storage, Store};
-use crate::branch::touched::{self, Touch};
+use crate::branch::touched;
 use crate::branch::{schema, scope};
 use crate::pg::backend::Local;
 use crate::pg::relation::Lock;
@@ -138,7 +138,7 @@ unsafe extern "C-unwind" fn size_up(
 /// A table that is tiny on main would be scanned whole for each of the many rows that a branch has put into it.
 fn add_branch_rows(table: Oid, info: &mut pg_sys::RelOptInfo) {
     const ROWS_PER_PAGE: f64 = 50.0;
-    let is_written = |branch: Rc<Branch>| touched::has(branch.content, table, Touch::Written);
+    let is_written = |branch: Rc<Branch>| touched::is_written(branch.content, table);
     if !Storage::exists(table) || !intended_branch().is_some_and(is_written) {
         return;
     }

@@ -6,7 +6,7 @@ use crate::branch::record::{Branch, Status};
 use crate::branch::scope::{self, Scope};
 use crate::branch::session::Side;
 use crate::branch::storage::Storage;
-use crate::branch::touched::{self, Touch};
+use crate::branch::touched;
 use crate::branch::{claim, confinement, publication};
 use crate::pg::relation::Lock;
 use crate::pg::{Oid, backend, catalog, identity};
@@ -54,7 +54,7 @@ pub fn prepare_reading(branch: &Branch, relations: &[Oid]) -> bool {
         Some(written) => {
             written.binary_search_by_key(&relation.to_u32(), |written| written.to_u32()).is_ok()
         }
-        None => Storage::exists(relation) && touched::has(branch.content, relation, Touch::Written),
+        None => Storage::exists(relation) && touched::is_written(branch.content, relation),
     };
     let mut overlaid = false;
     for &relation in relations.iter().filter(|&&relation| scope::of(relation) == Scope::Table) {

@@ -115,7 +115,7 @@ pub fn on_transaction_event(event: Event) {
     let first = match event {
         Event::Aborted | Event::Committed => {
             SEEN.take();
-            return fingerprint::reset();
+            return fingerprint::reset(matches!(event, Event::Committed));
         }
         Event::Committing => return,
         Event::SubtransactionAborted(first) => first,

@@ -1,11 +1,12 @@
 //! The tables that this transaction has patched.
 
+use super::hidden::Summary;
 use super::patch;
 use crate::branch::errors::unsupported;
 use crate::branch::record::Content;
 use crate::branch::schema;
 use crate::branch::storage::{Storage, Store};
-use crate::branch::touched::{self, Touch};
+use crate::branch::touched::{self, Touch, Touches};
 use crate::pg::backend::{self, Local, Subtransaction, empty_map};
 use crate::pg::heap;
 use crate::pg::relation::{Lock, Open, Rel};
@@ -26,7 +27,8 @@ pub struct Table {
     storage: RefCell<Option<Rc<Storage>>>,
     /// Snapshots of this command and earlier ones see no row of the branch. `None` if none does.
     overlaid_after: Cell<Option<i64>>,
-    touch: Cell<Option<Touch>>,
+    touches: Cell<Touches>,
+    summary: RefCell<Option<Rc<Summary>>>,
     /// Only ever grows, and its items do not move.
     indexes: RefCell<Vec<Rc<Index>>>,
     indexes_are_current: Cell<bool>,
@@ -42,6 +44,8 @@ pub struct LastWrite {
     /// The twin's indexes already lead to it.
     pub heap_only: bool,
     pub key_is_free: bool,
+    /// It is its own shadow, so main's index has been found not to have its key.
+    pub is_created: bool,
 }
 
 pub struct Index {
@@ -83,7 +87,8 @@ pub unsafe fn of(relation: pg_sys::Relation) -> &'static Table {
 pub fn patch(relation: Oid, content: Content, observing: bool) -> &'static Table {
     let table = find(relation).unwrap_or_else(|| {
         // The statement's own lock could go with a savepoint or a cursor that fails, while the patch stays.
-        let rel = Open::new(relation, Lock::Read).expect("a locked table");
+        let rel = Open::pin(relation).expect("a locked table");
+        rel.lock(Lock::Read);
         if !rel.is_view() && !patch::is_heap(*rel) {
             let what =
                 if observing { "recording a merge's writes to" } else { "writing or locking" };
@@ -97,7 +102,8 @@ pub fn patch(relation: Oid, content: Content, observing: bool) -> &'static Table
             capture: schema::get().capture,
             storage: RefCell::new(None),
             overlaid_after: Cell::new(None),
-            touch: Cell::new(None),
+            touches: Cell::default(),
+            summary: RefCell::default(),
             indexes: RefCell::default(),
             indexes_are_current: Cell::new(observing),
             last_write: Cell::new(None),
@@ -158,10 +164,11 @@ pub fn abort_from(subtransaction: Subtransaction, is_in_use: impl Fn(Oid) -> boo
         .collect();
     drop(undone);
     for table in TABLES.borrow().values() {
-        table.touch.set(None);
+        table.touches.take();
         let storage = table.storage.borrow_mut().take_if(|storage| storage.opened().any(is_undone));
         if storage.is_some() {
             table.overlaid_after.set(None);
+            table.summary.take();
         }
         for index in table
             .indexes
@@ -190,24 +197,26 @@ impl Drop for Index {
 impl Table {
     /// Makes the storage if need be. From now on, scans look at it.
     pub fn storage(&self) -> Rc<Storage> {
-        let known = self.storage.borrow().clone();
-        known.unwrap_or_else(|| self.attach())
+        self.provide_storage(false)
     }
 
-    fn attach(&self) -> Rc<Storage> {
+    fn provide_storage(&self, writes: bool) -> Rc<Storage> {
+        let known = self.storage.borrow().clone();
+        known.unwrap_or_else(|| self.attach(writes))
+    }
+
+    fn attach(&self, writes: bool) -> Rc<Storage> {
         let relation = self.rel.oid();
         // SERIALIZABLE needs the predicate locks that scanning the twin takes, rows or none.
         let for_all_snapshots =
-            backend::is_serializable() || touched::has(self.content, relation, Touch::Written);
+            backend::is_serializable() || touched::is_written(self.content, relation);
         // SAFETY: marks the command as used, so that the next statement's snapshot has a later one.
         let after = if for_all_snapshots {
             -1
         } else {
             unsafe { pg_sys::GetCurrentCommandId(true) }.into()
         };
-        let storage = Rc::new(Storage::provide(relation));
-        // Open, it holds off a change of the key, and tells a rollback whether the storage is the subtransaction's.
-        storage.heap(Store::Shadows);
+        let storage = Rc::new(Storage::hold(relation, writes));
         self.storage.replace(Some(storage.clone()));
         self.overlaid_after.set(Some(after));
         compat::forbid_prefetch();
@@ -246,14 +255,24 @@ impl Table {
         }
     }
 
-    /// To be called before each write or row lock.
-    pub fn storage_for(&self, touch: Touch) -> Rc<Storage> {
-        let storage = self.storage();
-        if self.touch.get() < Some(touch) {
-            storage.twin_for_writing();
+    /// What this backend remembers of the branch's shadows.
+    #[inline]
+    pub fn summary(&self, storage: &Storage) -> Rc<Summary> {
+        self.summary.borrow_mut().get_or_insert_with(|| Summary::of(storage, self.content)).clone()
+    }
+
+    pub fn note(&self, touch: Touch) {
+        if !self.touches.get().has(touch) {
             touched::note(self.content, self.rel.oid(), touch);
-            self.touch.set(Some(touch));
+            self.touches.set(self.touches.get().with(touch));
         }
+    }
+
+    /// To be called before each write or row lock. A caller that does not know its touch yet notes it later.
+    pub fn storage_for(&self, touch: Option<Touch>) -> Rc<Storage> {
+        let storage = self.provide_storage(true);
+        storage.twin_for_writing();
+        touch.inspect(|&touch| self.note(touch));
         self.sync_indexes();
         // An unpatched index would take an entry for a row that its table does not have, which no rollback undoes.
         // SAFETY: each index is pinned.

@@ -204,12 +204,9 @@ impl TableScan {
                     if !forward {
                         return false;
                     }
-                    let is_large = || {
-                        Contents::enough_for_whole(self.storage, Store::Twin)
-                            .is_some_and(|enough| self.hider.known() >= enough)
-                    };
                     let whole = *self.reads_whole_twin.get_or_insert_with(|| {
-                        self.hider.known() >= Contents::FEWEST_FOR_WHOLE && is_large()
+                        let known = self.hider.known();
+                        known >= Contents::enough_for_whole(self.storage, Store::Twin, known)
                     });
                     self.twin = Some(memory::within(self.context, || {
                         Contents::new(self.storage, Store::Twin, view, self.table.content, whole)

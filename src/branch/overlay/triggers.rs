@@ -44,7 +44,7 @@ pub fn capture(call: &Call) -> Value {
 }
 
 unsafe fn show_to_log(table: &Table, op: Op, data: &TriggerData) {
-    let storage = table.storage_for(Touch::Written);
+    let storage = table.storage_for(Some(Touch::Written));
     // SAFETY: the caller passes the data of a row trigger of this table.
     let (first, second) =
         unsafe { (Slot::from_raw(data.tg_trigslot), Slot::from_raw(data.tg_newslot)) };

@@ -4,7 +4,7 @@ use super::create::{
     create_key_indexes, declaration, drop_twin_indexes, for_each_store, without_statistics,
 };
 use super::layout::{self, Entry, Key};
-use super::{ABSENT, CONTENT, KIND, NUMBER, Storage, Store, Tag, is_anchor};
+use super::{ABSENT, CONTENT, KIND, NUMBER, Storage, Store, Tag, is_anchor, is_created};
 use crate::branch::record::{Content, set_problem};
 use crate::pg::column::Column;
 use crate::pg::ddl::{self, Expression, Retyping};
@@ -224,10 +224,8 @@ fn rewrite(
 }
 
 fn drop_indexes(table: Rel, entry: &Entry) {
-    // The shadows first, as a statement in a branch opens them.
-    let stores =
-        entry.table(Store::Shadows).into_iter().chain(entry.tables().into_iter().flatten());
-    stores.for_each(|store| drop(Open::new(store, Lock::Exclusive)));
+    // The twin is the first, as it is for a statement in a branch.
+    entry.tables().into_iter().flatten().for_each(|store| drop(Open::new(store, Lock::Exclusive)));
     drop_twin_indexes(table, entry, |_| true);
     Store::ALL.into_iter().filter_map(|store| entry.index(store)).for_each(catalog::drop_relation);
     backend::next_command();
@@ -288,7 +286,7 @@ fn renew_shadows(storage: &Storage, content: Content) -> bool {
     while let Some(twin) = twins.forward() {
         let row = storage.unpack(twin);
         whole &= storage.key(&row).all(|value| value.is_some());
-        if shadows.find(&storage.prefix(content, &row), |_| true).is_none() {
+        if !is_created(twin) && shadows.find(&storage.prefix(content, &row), |_| true).is_none() {
             storage.insert(Store::Shadows, Tag::new(content, ABSENT), &storage.only_key(&row));
         }
     }

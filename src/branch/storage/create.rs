@@ -4,7 +4,7 @@
 //! survives its rollback. Only a table that this transaction has altered, or a lack of workers, has it done in place.
 
 use super::layout::{self, Entry, Found, Key, Layout};
-use super::{LIVE, Store, convert};
+use super::{CREATED, LIVE, Store, convert};
 use crate::branch::errors::unsupported;
 use crate::branch::{claim, schema};
 use crate::pg::backend::{self, Local, empty_map};
@@ -46,7 +46,7 @@ pub fn provide(table: Rel) -> Rc<Layout> {
     existing(table).unwrap_or_else(|| build(table))
 }
 
-fn ready(table: Rel) -> Option<Rc<Layout>> {
+pub fn ready(table: Rel) -> Option<Rc<Layout>> {
     if let Found::Ready(layout) = layout::find(table) { Some(layout) } else { None }
 }
 
@@ -225,7 +225,7 @@ fn create_twin_indexes(table: Rel, entry: &Entry, layout: &Layout) {
         patiently(|| {
             let name = format!("{}_{:08x}", entry.name(Store::Twin), backend::random() as u32);
             let template = format!(
-                r#"CREATE INDEX {name} ON t ("ramal$content") WHERE "ramal$kind" = {LIVE}"#
+                r#"CREATE INDEX {name} ON t ("ramal$content") WHERE "ramal$kind" IN ({LIVE}, {CREATED})"#
             );
             identity::as_owner(|| {
                 identity::sandboxed(table.owner(), || ddl::copy_index(index, twin, &template))

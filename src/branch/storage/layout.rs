@@ -29,6 +29,7 @@ pub struct Layout {
     pub referenceable: Vec<usize>,
     /// The table of each store, and the name of its index.
     pub heaps: [(Oid, String); 4],
+    pub reads_index: Oid,
     /// The index on the twin that stands in for each of the table's.
     pub twin_indexes: Rc<[(Oid, String)]>,
     pub unmatched_indexes: Vec<Oid>,
@@ -218,6 +219,7 @@ pub fn load(table: Rel, entry: &Entry) -> Option<Layout> {
         key_is_deferrable: key.is_some_and(|key| key.deferrable),
         referenceable: if table.is_view() { Vec::new() } else { table.referenceable_columns() },
         heaps,
+        reads_index: entry.index(Store::Reads)?,
         twin_indexes,
         unmatched_indexes,
     })

@@ -11,27 +11,30 @@ mod convert;
 mod create;
 pub mod follow;
 mod layout;
+mod shadows;
 
 pub use create::{is_maintaining, is_running_own_ddl, maintain};
 pub use layout::{Layout, forget};
+pub use shadows::ShadowId;
 
 use super::record::Content;
+use crate::pg::Oid;
 use crate::pg::column::Column;
 use crate::pg::heap::{self, Heap, Scan};
 use crate::pg::relation::{Lock, Open, Rel};
 use crate::pg::tuple::{OwnedSlot, Row, Slot, Tid, View};
 use crate::pg::value::{ToSql, Value};
-use crate::pg::{Oid, check_for_interrupts, memory};
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::cmp::Ordering;
 use std::rc::Rc;
 
 #[derive(Clone, Copy)]
 pub enum Store {
-    /// The branch's row versions, by key. Kinds: [`ANCHOR`], [`LIVE`], [`LANDED`]. One whose tag names a transaction
-    /// is also the log's entry for the write that made it, until another write replaces it.
+    /// The branch's row versions, by key. Kinds: [`ANCHOR`], [`LIVE`], [`CREATED`], [`LANDED`]. One whose tag names a
+    /// transaction is also the log's entry for the write that made it, until another write replaces it.
     Twin,
-    /// One row for each key written. It hides main's row, and keeps it as it was. Flags: [`ABSENT`], [`NESTED`].
+    /// One row for each key written, but for [`CREATED`] rows. It hides main's row, and keeps it as it was.
+    /// Flags: [`ABSENT`], [`NESTED`].
     Shadows,
     /// Main's rows as they were first read, by key. A revert also expects a row to be [`ABSENT`], with
     /// [`NESTED`] where its cascade would reach a row that the merge did not.
@@ -47,6 +50,9 @@ impl Store {
 /// A frozen row with only a key, which is locked, updated and deleted in place of main's row.
 pub const ANCHOR: i64 = 0;
 pub const LIVE: i64 = 1;
+/// A live row that was inserted under a key that main does not have. Until a write replaces it, it is also that
+/// key's shadow, with the flag [`ABSENT`].
+pub const CREATED: i64 = 4 | ABSENT;
 /// A row as a merge left it on main. No index but the key's has it.
 pub const LANDED: i64 = 2;
 /// Main had no row with this key.
@@ -102,8 +108,18 @@ pub fn content_of(stored: Slot) -> Content {
 }
 
 #[inline]
+fn kind_of(stored: Slot) -> i64 {
+    stored.bigint_at(TAG_BYTES - size_of::<i64>())
+}
+
+#[inline]
 pub fn is_anchor(stored: Slot) -> bool {
-    stored.bigint_at(TAG_BYTES - size_of::<i64>()) == ANCHOR
+    kind_of(stored) == ANCHOR
+}
+
+#[inline]
+pub fn is_created(stored: Slot) -> bool {
+    kind_of(stored) == CREATED
 }
 
 pub struct Storage {
@@ -111,6 +127,8 @@ pub struct Storage {
     pub layout: Rc<Layout>,
     heaps: [OnceCell<Heap>; 4],
     writes_twin: Cell<bool>,
+    /// The twin, until its index is needed too.
+    held: RefCell<Option<Open>>,
 }
 
 impl Storage {
@@ -128,8 +146,25 @@ impl Storage {
         Self::new(table, layout)
     }
 
+    /// Like `provide`, and its key cannot change until the transaction ends, as its twin is locked.
+    pub fn hold(relation: Oid, writes_twin: bool) -> Self {
+        let mut storage = Self::provide(relation);
+        let lock = if writes_twin { Lock::Write } else { Lock::Read };
+        storage.held.replace(Open::new(storage.layout.heaps[Store::Twin as usize].0, lock));
+        storage.writes_twin.set(writes_twin);
+        // The lock may have waited for just such a change.
+        storage.layout = create::ready(*storage.table).unwrap_or(storage.layout);
+        storage
+    }
+
     fn new(table: Open, layout: Rc<Layout>) -> Self {
-        Self { table, layout, heaps: Default::default(), writes_twin: Cell::new(false) }
+        Self {
+            table,
+            layout,
+            heaps: Default::default(),
+            writes_twin: Cell::new(false),
+            held: RefCell::default(),
+        }
     }
 
     /// The positions of the key of a table that the caller has locked, with or without storage.
@@ -155,19 +190,24 @@ impl Storage {
 
     fn open(&self, store: Store) -> &Heap {
         let (table, index) = &self.layout.heaps[store as usize];
-        let only_reads = matches!(store, Store::Twin) && !self.writes_twin.get();
-        let heap = Heap::open(*table, index, if only_reads { Lock::Read } else { Lock::Write });
+        let is_twin = matches!(store, Store::Twin);
+        let lock = if is_twin && !self.writes_twin.get() { Lock::Read } else { Lock::Write };
+        let held = self.held.borrow_mut().take_if(|_| is_twin);
+        let heap = Heap::of(held.or_else(|| Open::new(*table, lock)), index);
         self.heaps[store as usize].get_or_init(|| heap)
     }
 
     /// The heaps and indexes that it holds open.
     pub fn opened(&self) -> impl Iterator<Item = Rel> {
-        self.heaps.iter().filter_map(OnceCell::get).flat_map(|heap| [*heap.table, *heap.index])
+        let heaps = self.heaps.iter().filter_map(OnceCell::get);
+        heaps
+            .flat_map(|heap| [*heap.table, *heap.index])
+            .chain(self.held.borrow().as_deref().copied())
     }
 
     pub fn twin_for_writing(&self) -> &Heap {
         if !self.writes_twin.get() {
-            self.heaps[Store::Twin as usize].get().inspect(|twin| twin.table.lock(Lock::Write));
+            self.heap(Store::Twin).table.lock(Lock::Write);
             self.writes_twin.set(true);
         }
         self.heap(Store::Twin)
@@ -262,7 +302,7 @@ impl Storage {
     }
 
     pub fn compare_keys(&self, a: &[Value], b: &[Value]) -> Ordering {
-        heap::compare_keys(*self.heap(Store::Shadows).index, 1, self.key(a).zip(self.key(b)))
+        heap::compare_keys(*self.heap(Store::Twin).index, 1, self.key(a).zip(self.key(b)))
     }
 
     pub fn insert(&self, store: Store, tag: Tag, row: &[Value]) -> Tid {
@@ -284,41 +324,6 @@ impl Storage {
 
     pub fn fetch(&self, store: Store, tid: Tid, slot: &OwnedSlot) -> Slot {
         heap::fetch(*self.heap(store).table, tid, slot).expect("a row that a snapshot protects")
-    }
-
-    /// Visits each key that the branch has written, in key order: its shadow, and the branch's row if it has one.
-    pub fn for_each_written(
-        &self,
-        content: Content,
-        view: View,
-        mut visit: impl FnMut(Stored, Option<Stored>),
-    ) {
-        let (mut shadows, mut twins) =
-            (self.all(Store::Shadows, view, content), self.all(Store::Twin, view, content));
-        let mut next_twin = || {
-            std::iter::from_fn(|| twins.forward())
-                .find(|&twin| !is_anchor(twin))
-                .map(|twin| self.stored(twin))
-        };
-        let (mut twin, scratch) = (next_twin(), memory::Scratch::new());
-        while let Some(shadow) = shadows.forward() {
-            check_for_interrupts();
-            scratch.fresh(|| {
-                let shadow = self.stored(shadow);
-                let order = |twin: &Option<Stored>| {
-                    twin.as_ref().map(|twin| self.compare_keys(&twin.row, &shadow.row))
-                };
-                // A deferrable key can be there twice until its transaction ends.
-                while order(&twin) == Some(Ordering::Less) {
-                    twin = next_twin();
-                }
-                let matches = order(&twin) == Some(Ordering::Equal);
-                visit(shadow, if matches { twin.take() } else { None });
-                if matches {
-                    twin = next_twin();
-                }
-            });
-        }
     }
 
     pub fn stored(&self, slot: Slot) -> Stored {

@@ -16,6 +16,7 @@ use super::relation::{Lock, Open, Rel};
 use super::tuple::{self, OwnedSlot, Slot, Tid, View};
 use super::value::Value;
 use super::{Code, Datum, Error, Oid, compat, memory};
+use arrayvec::ArrayString;
 use pgrx::pg_sys::{self, IndexUniqueCheck, ScanDirection};
 use std::cell::OnceCell;
 use std::ptr::null_mut;
@@ -24,7 +25,7 @@ use std::ptr::null_mut;
 pub struct Index {
     valid: Open,
     /// A concurrent reindex can rename `valid` while it is open.
-    name: String,
+    name: ArrayString<NAME_BYTES>,
     /// The other versions that a concurrent reindex has at the moment, which need each new entry too.
     copies: OnceCell<Vec<Open>>,
 }
@@ -35,7 +36,7 @@ impl Index {
         let mut indexes = table.index_oids().into_iter().filter_map(Open::pin);
         let valid = indexes.find(|index| index.raw_name() == name.as_bytes())?;
         valid.lock(Lock::Read);
-        Some(Self { valid, name: name.to_owned(), copies: OnceCell::new() })
+        Some(Self { valid, name: ArrayString::from(name).ok()?, copies: OnceCell::new() })
     }
 
     /// The caller has the table locked for writing. False if a unique check found a possible duplicate.
@@ -102,12 +103,20 @@ pub struct Heap {
 
 impl Heap {
     pub fn try_open(table: Oid, index: &str, lock: Lock) -> Option<Self> {
-        let table = Open::new(table, lock)?;
+        Self::with_index(Open::new(table, lock)?, index)
+    }
+
+    fn with_index(table: Open, index: &str) -> Option<Self> {
         Some(Self { index: Index::open(*table, index)?, table })
     }
 
     pub fn open(table: Oid, index: &str, lock: Lock) -> Self {
-        Self::try_open(table, index, lock).unwrap_or_else(|| {
+        Self::of(Open::new(table, lock), index)
+    }
+
+    /// For a table that has been opened, if it is still there.
+    pub fn of(table: Option<Open>, index: &str) -> Self {
+        table.and_then(|table| Self::with_index(table, index)).unwrap_or_else(|| {
             Error::new(
                 Code::PREREQUISITE,
                 "storage_missing: a table or index of ramal's has been dropped",
@@ -201,6 +210,7 @@ impl Heap {
     }
 }
 
+const NAME_BYTES: usize = pg_sys::NAMEDATALEN as usize;
 const MAX_KEYS: usize = pg_sys::INDEX_MAX_KEYS as usize;
 
 /// Fills `slot` with the row version at `tid`, whether or not it is still current.

@@ -81,8 +81,14 @@ fn descend<T>(index: Rel, prefix: &[Value], judge: impl FnOnce(Finding) -> T + C
     // destructor, and an abort frees the key and the leaf.
     unsafe {
         pg_guard_ffi_boundary(|| {
+            let (mut heap_key_space, mut all_equal_image) = (false, false);
+            _bt_metaversion(index, &mut heap_key_space, &mut all_equal_image);
+            // That has cached the metapage, unless the index has no root yet.
+            if (*index).rd_amcache.is_null() {
+                return judge(Finding::Absent);
+            }
             let key = _bt_mkscankey(index, null_mut());
-            _bt_metaversion(index, &raw mut (*key).heap_key_space, &raw mut (*key).all_equal_image);
+            ((*key).heap_key_space, (*key).all_equal_image) = (heap_key_space, all_equal_image);
             (*key).length = prefix.len() as c_int;
             for (place, value) in prefix.iter().enumerate() {
                 let column =

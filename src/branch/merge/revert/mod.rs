@@ -16,7 +16,7 @@ use crate::branch::log::{self, Op, transaction};
 use crate::branch::overlay::steering::Replaying;
 use crate::branch::record::{Branch, Content, Status, set_problem};
 use crate::branch::session::Side;
-use crate::branch::storage::{ABSENT, NESTED, Store};
+use crate::branch::storage::{ABSENT, NESTED};
 use crate::branch::{fingerprint, overlay, touched};
 use crate::pg::column::Column;
 use crate::pg::feed::{Subject, Write};
@@ -134,11 +134,7 @@ fn expect_side_effects(merged: &Branch, revert: &Branch, rows: &[Landed], view: 
     }
     Diff::of(revert, View::now()).for_each(|change| {
         let (storage, Some(before)) = (change.storage, change.before) else { return };
-        if storage
-            .scan(Store::Shadows, view)
-            .find(&storage.prefix(merged.changes(), before), |_| true)
-            .is_none()
-        {
+        if storage.shadow_of(merged.changes(), view, before).is_none() {
             fingerprint::keep(storage, revert.content, ABSENT | NESTED, before);
         }
     });

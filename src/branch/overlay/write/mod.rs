@@ -3,13 +3,16 @@
 //! All of them go to the twin through heap's own functions, so waiting, EvalPlanQual, multixacts and SKIP LOCKED
 //! work as they do on main. For a row of main's they go to its anchor.
 
+mod insert;
+pub mod shadow;
+
 use super::patch::heap;
 use super::table::{self, LastWrite, Table};
 use super::tid::{self, Address};
 use super::{anchor, fetch, steering};
 use crate::branch::errors::unsupported;
-use crate::branch::log::{self, recorder, transaction};
-use crate::branch::storage::{ABSENT, NESTED, Storage, Store, Tag};
+use crate::branch::log::recorder;
+use crate::branch::storage::{Storage, Store, Tag};
 use crate::branch::touched::Touch;
 use crate::pg::compat::{self, UpdateIndexes};
 use crate::pg::memory::Scratch;
@@ -17,20 +20,18 @@ use crate::pg::tuple::{self, OwnedSlot, Row, Slot, Tid, View};
 use crate::pg::value::Value;
 use crate::pg::{Code, Error, boundary, heap as heaps};
 use pgrx::pg_sys::{
-    self, BulkInsertState, CommandId, ItemPointer, LockTupleMode, LockWaitPolicy, Relation,
-    Snapshot,
+    self, CommandId, ItemPointer, LockTupleMode, LockWaitPolicy, Relation, Snapshot,
 };
 use pgrx::pg_sys::{TM_FailureData, TM_Result, TupleTableSlot};
-use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
 pub fn wrap(heap: pg_sys::TableAmRoutine) -> pg_sys::TableAmRoutine {
     pg_sys::TableAmRoutine {
-        tuple_insert: Some(insert),
-        multi_insert: Some(insert_many),
-        tuple_insert_speculative: Some(insert_speculatively),
-        tuple_complete_speculative: Some(complete_speculation),
+        tuple_insert: Some(insert::one),
+        multi_insert: Some(insert::many),
+        tuple_insert_speculative: Some(insert::speculatively),
+        tuple_complete_speculative: Some(insert::complete_speculation),
         tuple_update: Some(update),
         tuple_delete: Some(delete),
         tuple_lock: Some(lock),
@@ -45,7 +46,11 @@ struct Writer {
     twin: Relation,
 }
 
-unsafe fn writing<T>(relation: Relation, touch: Touch, body: impl FnOnce(&Writer) -> T) -> T {
+unsafe fn writing<T>(
+    relation: Relation,
+    touch: Option<Touch>,
+    body: impl FnOnce(&Writer) -> T,
+) -> T {
     boundary(|| {
         // SAFETY: the caller is a wrapper that was called for this relation.
         let table = unsafe { table::of(relation) };
@@ -89,25 +94,6 @@ pub fn refuse_without_key(storage: &Storage, old: &OldRow) {
     }
 }
 
-fn add_shadow(table: &Table, storage: &Storage, flags: i64, row: &[Value]) {
-    let kind = flags | if recorder::is_nested() { NESTED } else { 0 };
-    let tag = Tag {
-        txn: transaction::id(table.content),
-        seq: transaction::next_seq(),
-        ..Tag::new(table.content, kind)
-    };
-    storage.insert(Store::Shadows, tag, row);
-}
-
-/// It also hides a row that main inserts under this key later.
-pub fn shadow_new_key(table: &Table, storage: &Storage, row: &[Value]) {
-    if !storage.has_key()
-        || !storage.heap(Store::Shadows).has(View::now(), &storage.prefix(table.content, row))
-    {
-        add_shadow(table, storage, ABSENT, &storage.only_key(row));
-    }
-}
-
 /// The row in the executor's slot, and the same as a row and a tuple of the twin.
 struct NewRow {
     row: Row,
@@ -136,7 +122,10 @@ impl Writer {
             pg_sys::ExecMaterializeSlot(slot);
             self.storage.row_of(Slot::from_raw(slot), number)
         };
-        let tag = recorder::tag_for(&self.storage, self.table.content, old, &row);
+        let mut tag = recorder::tag_for(&self.storage, self.table.content, old, &row);
+        if old.is_none() {
+            tag.kind = shadow::kind_for_insert(self.table, &self.storage, tag, &row);
+        }
         let stored = self.storage.pack(Store::Twin, tag, &row);
         let tuple = tuple::form(*self.storage.heap(Store::Twin).table, &stored);
         NewRow { row, tag, stored, tuple }
@@ -179,116 +168,11 @@ impl Writer {
         }
     }
 
-    unsafe fn insert(&self, slot: *mut TupleTableSlot, command: CommandId, token: Option<u32>) {
-        let has_key = self.storage.has_key();
-        // SAFETY: the caller passes a slot of the table, and the tuple has the twin's row type.
-        unsafe {
-            let new =
-                self.new_row(slot, if has_key { 0 } else { steering::number_for_new_row() }, None);
-            if let Some(token) = token {
-                (*(*new.tuple).t_data).t_ctid =
-                    Tid { block: token, offset: SPECULATIVE_OFFSET }.into();
-            }
-            let options = token.map_or(0, |_| pg_sys::HEAP_INSERT_SPECULATIVE as c_int);
-            pg_sys::heap_insert(self.twin, new.tuple, command, options, null_mut());
-            let last = LastWrite {
-                tid: (*new.tuple).t_self.into(),
-                is_update: false,
-                speculative: token.is_some(),
-                heap_only: false,
-                key_is_free: !has_key,
-            };
-            self.stored(slot, &new, last);
-            if token.is_none() {
-                self.inserted(new.tag, &new.row, last);
-            }
-        }
-    }
-
-    fn inserted(&self, tag: Tag, row: &[Value], last: LastWrite) {
-        recorder::wrote(&self.storage, None, Some((tag, row)));
-        if last.key_is_free {
-            shadow_new_key(self.table, &self.storage, row);
-        }
-    }
-
-    fn left(&self, old: &OldRow) {
-        match old.tag {
-            None => add_shadow(self.table, &self.storage, 0, &old.row),
-            Some(tag) => log::move_out_of_twin(&self.storage, tag, &old.row),
-        }
-    }
-
     fn differs(&self, positions: Option<&[usize]>, old: &[Value], new: &[Value]) -> bool {
         let mut columns = self.storage.columns().iter().filter(|column| {
             positions.is_none_or(|positions| positions.contains(&column.position))
         });
         columns.any(|column| !column.same_bytes(old[column.position], new[column.position]))
-    }
-}
-
-/// `SpecTokenOffsetNumber`: the block beside it is a token.
-const SPECULATIVE_OFFSET: u16 = 0xfffe;
-
-unsafe extern "C-unwind" fn insert(
-    relation: Relation,
-    slot: *mut TupleTableSlot,
-    command: CommandId,
-    _: c_int,
-    _: BulkInsertState,
-) {
-    // SAFETY: Postgres passes what heap's method takes.
-    unsafe { writing(relation, Touch::Written, |writer| writer.insert(slot, command, None)) }
-}
-
-unsafe extern "C-unwind" fn insert_many(
-    relation: Relation,
-    slots: *mut *mut TupleTableSlot,
-    count: c_int,
-    command: CommandId,
-    _: c_int,
-    _: BulkInsertState,
-) {
-    // SAFETY: Postgres passes this many slots.
-    (0..count as usize)
-        .for_each(|at| unsafe { insert(relation, *slots.add(at), command, 0, null_mut()) });
-}
-
-unsafe extern "C-unwind" fn insert_speculatively(
-    relation: Relation,
-    slot: *mut TupleTableSlot,
-    command: CommandId,
-    _: c_int,
-    _: BulkInsertState,
-    token: u32,
-) {
-    // SAFETY: Postgres passes what heap's method takes.
-    unsafe { writing(relation, Touch::Written, |writer| writer.insert(slot, command, Some(token))) }
-}
-
-unsafe extern "C-unwind" fn complete_speculation(
-    relation: Relation,
-    _: *mut TupleTableSlot,
-    _: u32,
-    succeeded: bool,
-) {
-    // SAFETY: Postgres calls this for the row that it has just inserted.
-    unsafe {
-        writing(relation, Touch::Written, |writer| {
-            let last = writer
-                .table
-                .last_write
-                .take()
-                .filter(|last| last.speculative)
-                .expect("a speculative insert");
-            if succeeded {
-                pg_sys::heap_finish_speculative(writer.twin, &mut last.tid.into());
-                let new = old_row(writer.table, &writer.storage, Address::Twin(last.tid));
-                writer.inserted(new.tag.expect("a row of the twin"), &new.row, last);
-            } else {
-                pg_sys::heap_abort_speculative(writer.twin, &mut last.tid.into());
-            }
-        })
     }
 }
 
@@ -316,7 +200,7 @@ unsafe extern "C-unwind" fn update(
 ) -> TM_Result::Type {
     // SAFETY: Postgres passes what heap's method takes.
     unsafe {
-        writing(relation, Touch::Written, |writer| {
+        writing(relation, Some(Touch::Written), |writer| {
             let Writer { table, storage, twin } = writer;
             let old = old_row(table, storage, (*pointer).into());
             refuse_without_key(storage, &old);
@@ -379,10 +263,11 @@ unsafe extern "C-unwind" fn update(
                         speculative: false,
                         heap_only,
                         key_is_free: false,
+                        is_created: false,
                     },
                 );
                 recorder::wrote(storage, Some(&old.row), Some((new.tag, &new.row)));
-                writer.left(&old);
+                shadow::replaced(writer.table, &writer.storage, &old);
             }
             report(outcome, failure)
         })
@@ -401,7 +286,7 @@ unsafe extern "C-unwind" fn delete(
 ) -> TM_Result::Type {
     // SAFETY: Postgres passes what heap's method takes.
     unsafe {
-        writing(relation, Touch::Written, |writer| {
+        writing(relation, Some(Touch::Written), |writer| {
             let old = old_row(writer.table, &writer.storage, (*pointer).into());
             refuse_without_key(&writer.storage, &old);
             let outcome = pg_sys::heap_delete(
@@ -419,7 +304,7 @@ unsafe extern "C-unwind" fn delete(
                 } else {
                     recorder::wrote(&writer.storage, Some(&old.row), None)
                 }
-                writer.left(&old);
+                shadow::replaced(writer.table, &writer.storage, &old);
                 writer.note_address(&old.row, None);
             }
             report(outcome, failure)
@@ -449,7 +334,7 @@ unsafe extern "C-unwind" fn lock(
                 slot,
             );
         }
-        writing(relation, Touch::Read, |writer| {
+        writing(relation, Some(Touch::Read), |writer| {
             let Writer { table, storage, twin } = writer;
             let mut target = match address {
                 Address::Twin(tid) => tid.into(),

@@ -1,5 +1,9 @@
 //! Keeping the rows that a branch has read, so that a merge can tell whether they have moved.
 
+mod recorded;
+
+pub use recorded::reserve;
+
 use super::log::transaction;
 use super::record::{Branch, Content, Status};
 use super::storage::{Layout, Storage, Store, Tag};
@@ -28,10 +32,15 @@ static UNDONE: Local<RefCell<Vec<Provisional>>> = Local::new(Vec::new());
 ///
 /// It reads the store outside any snapshot, so that reading makes no conflict under SERIALIZABLE.
 pub fn record_read(storage: &Storage, branch: &Rc<Branch>, row: &[Value]) {
+    let read = recorded::Read::new(storage, branch.content, row);
+    if read.is_known() {
+        return;
+    }
     if !storage.heap(Store::Reads).has(View::now(), &storage.prefix(branch.content, row)) {
         transaction::count_read(branch.content);
         keep_read(storage, branch, row);
     }
+    read.remember_at_commit();
 }
 
 fn keep_read(storage: &Storage, branch: &Rc<Branch>, row: &[Value]) {
@@ -57,6 +66,7 @@ pub fn keep(storage: &Storage, content: Content, flags: i64, row: &[Value]) {
 }
 
 pub fn abort_from(first: Subtransaction) {
+    recorded::finish(false);
     let mut provisional = PROVISIONAL.borrow_mut();
     let kept =
         provisional.iter().rposition(|read| read.subtransaction < first).map_or(0, |last| last + 1);
@@ -83,7 +93,8 @@ pub fn record_undone_reads() {
     }
 }
 
-pub fn reset() {
+pub fn reset(committed: bool) {
+    recorded::finish(committed);
     PROVISIONAL.take();
     UNDONE.take();
 }

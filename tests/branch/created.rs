@@ -1,0 +1,114 @@
+//! An inserted row is its own shadow until it is replaced.
+
+use crate::support::Session;
+use crate::{CREDITS, shop, stale_rows, stored};
+
+/// Settings that leave the planner one way to scan.
+const SCANS: [&str; 3] = [
+    "SET enable_seqscan = on; SET enable_indexscan = off; SET enable_bitmapscan = off",
+    "SET enable_seqscan = off; SET enable_indexscan = on; SET enable_bitmapscan = off",
+    "SET enable_seqscan = off; SET enable_indexscan = off; SET enable_bitmapscan = on",
+];
+
+fn insert(id: u32, credit: u32) -> String {
+    format!("INSERT INTO customer (id, name, credit) VALUES ({id}, 'new', {credit})")
+}
+
+fn assert_new_rows(session: &mut Session, expected: &[&str]) {
+    for scan in SCANS {
+        session.run(scan);
+        let sql = "SELECT id, credit FROM customer WHERE id > 3 ORDER BY id + 0";
+        assert_eq!(session.rows(sql), expected, "{scan}");
+        assert_eq!(
+            session.number("SELECT count(id) FROM customer WHERE id > 3"),
+            expected.len() as i64
+        );
+    }
+}
+
+#[test]
+fn each_way_to_insert_stores_a_row_once() {
+    let (_db, mut main, mut branch) = shop("");
+    branch.run(&insert(4, 1));
+    branch.run(&format!("{} ON CONFLICT DO NOTHING", insert(5, 1)));
+    branch.run("COPY customer (id, name) FROM PROGRAM 'seq -f %g,new 6 8' CSV");
+    assert_eq!(stored(&mut main), "5|0|0|0");
+    assert_eq!(main.number("SELECT changed FROM ramal_merge('b')"), 5);
+}
+
+#[test]
+fn it_hides_mains_later_row_whatever_becomes_of_it() {
+    let (_db, mut main, mut branch) = shop("");
+    (4..=7).for_each(|id| _ = branch.run(&insert(id, 1)));
+    (4..=7).for_each(|id| _ = main.run(&insert(id, 2)));
+    main.run("VACUUM customer");
+    assert_new_rows(&mut branch, &["4|1", "5|1", "6|1", "7|1"]);
+    let changes = "UPDATE customer SET credit = 3 WHERE id = 5; DELETE FROM customer WHERE id = 6;
+                   UPDATE customer SET id = 8 WHERE id = 7";
+    branch.run(&format!("BEGIN; SAVEPOINT s; {changes}; ROLLBACK TO s; COMMIT"));
+    assert_new_rows(&mut branch, &["4|1", "5|1", "6|1", "7|1"]);
+    branch.run(changes);
+    main.run("VACUUM");
+    assert_new_rows(&mut branch, &["4|1", "5|3", "8|1"]);
+    branch.run(&insert(6, 4));
+    assert_new_rows(&mut branch, &["4|1", "5|3", "6|4", "8|1"]);
+    let taken: Vec<_> =
+        (4..=7).map(|id| format!(r#"customer|{{"id": {id}}}|taken|written"#)).collect();
+    assert_eq!(stale_rows(&mut main), taken);
+}
+
+#[test]
+fn many_of_them_hide_mains_later_rows_beside_changed_ones() {
+    let rows = |from, credit| {
+        format!(
+            "INSERT INTO customer (id, name, credit) SELECT g, 'new', {credit} FROM generate_series({from}, {from} + 4999) g;"
+        )
+    };
+    let (_db, mut main, mut branch) = shop(&rows(10_000, 0));
+    branch.run(&rows(20_000, 1));
+    branch.run("UPDATE customer SET credit = 2 WHERE id % 2 = 0");
+    main.run(&rows(22_000, 7));
+    for scan in SCANS {
+        branch.run(scan);
+        let sql = "SELECT credit, count(*) FROM customer WHERE id > 3 GROUP BY 1 ORDER BY 1";
+        assert_eq!(branch.rows(sql), ["0|2500", "1|2500", "2|5000", "7|2000"], "{scan}");
+    }
+}
+
+#[test]
+fn it_keeps_its_place_in_the_diff_when_it_is_replaced() {
+    let (_db, mut main, mut branch) = shop("");
+    branch.run(&format!("{}; UPDATE customer SET credit = 0 WHERE id = 2", insert(9, 1)));
+    branch.run(&format!("{}; {}", insert(5, 1), insert(4, 1)));
+    branch.run("UPDATE customer SET credit = 2 WHERE id = 9; DELETE FROM customer WHERE id = 5");
+    branch.run(&insert(5, 3));
+    assert_eq!(
+        main.rows("SELECT key->'id', kind, after->'credit' FROM ramal_diff('b')"),
+        ["9|created|2", "2|updated|0", "5|created|3", "4|created|1"]
+    );
+}
+
+#[test]
+fn a_rebase_settles_only_the_one_that_main_has_taken() {
+    let (_db, mut main, mut branch) = shop("");
+    branch.run(&format!("{}; {}", insert(4, 1), insert(5, 1)));
+    main.run(&insert(4, 2));
+    branch.run("SELECT ramal_rebase('b', prefer => 'main')");
+    branch.run("SELECT ramal_merge('b')");
+    assert_eq!(main.value(CREDITS), "1:100 2:100 3:100 4:2 5:1");
+}
+
+#[test]
+fn an_upsert_waits_for_it_though_main_has_the_key_by_now() {
+    let (db, mut main, mut branch) = shop("");
+    let mut other = db.session();
+    other.run("SELECT ramal_checkout('b')");
+    branch.run(&format!("BEGIN; {}", insert(4, 1)));
+    main.run(&insert(4, 20));
+    let upsert =
+        format!("{} ON CONFLICT (id) DO UPDATE SET credit = customer.credit + 1", insert(4, 0));
+    let upsert = other.spawn_blocked(&upsert);
+    branch.run("COMMIT");
+    upsert.succeeds();
+    assert_new_rows(&mut branch, &["4|2"]);
+}
