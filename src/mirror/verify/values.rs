@@ -20,14 +20,16 @@ pub fn are_equal(property: &Property, sent: &[u8], found: &str) -> bool {
         .is_ok_and(|found| sent == found || is_native && are_alike(scalar, &sent, &found))
 }
 
-/// The same for any two JSON values that [`are_equal`], to look them up by.
+/// The same for any two JSON values of a key that [`are_equal`], to look them up by.
 pub fn outline(property: &Property, json: &[u8]) -> String {
     let text = String::from_utf8_lossy(json);
+    let value = || serde_json::from_slice::<Value>(json).unwrap_or_default();
     match property.data_type() {
         "DECIMAL" => decimal(text.trim_matches('"')).unwrap_or_default().1,
         "DATETIME_MICROS" => text.chars().filter(|c| ('1'..='9').contains(c)).collect(),
-        "DOUBLE" | "FLOAT" | "BINARY" | "LIST" | "ARRAY_OF_FLOATS" => String::new(),
-        _ => serde_json::from_slice::<Value>(json).unwrap_or_default().to_string(),
+        "DOUBLE" => format!("{:?}", float(&value())),
+        "FLOAT" => format!("{:?}", narrow_float(&value())),
+        _ => value().to_string(),
     }
 }
 
@@ -41,8 +43,7 @@ fn are_alike(scalar: Scalar, sent: &Value, found: &Value) -> bool {
             float(sent).is_some() && float(sent).map(f64::to_bits) == float(found).map(f64::to_bits)
         }
         (Scalar::Float4, ..) => {
-            // By its digits: narrowing a double that was read from them could round twice.
-            let bits = |value| Some(float(value)?.to_string().parse::<f32>().ok()?.to_bits());
+            let bits = |value| narrow_float(value).map(f32::to_bits);
             bits(sent).is_some() && bits(sent) == bits(found)
         }
         // It leaves out seconds and digits that are zero.
@@ -65,6 +66,11 @@ fn float(value: &Value) -> Option<f64> {
         Some(text) => text.parse().ok(),
         None => value.as_f64(),
     }
+}
+
+/// By its digits: narrowing a double that was read from them could round twice.
+fn narrow_float(value: &Value) -> Option<f32> {
+    float(value)?.to_string().parse().ok()
 }
 
 /// The sign, the significant digits, and the power of ten of the last of them.
