@@ -31,6 +31,8 @@ pub struct Bank {
     /// The mechanism that is switched off throughout, if any.
     switch: &'static str,
     faults: AtomicUsize,
+    /// How many of the crashes in the log the campaign has caused, or already reported.
+    known_crashes: AtomicUsize,
 }
 
 /// Stops the load however its scope ends.
@@ -59,8 +61,20 @@ impl Bank {
         session.run("SELECT ramal_mirror_schema('public')");
         session.run("SELECT ramal_wait()");
         let graph = Graph::at(&arcadedb, &db.name);
-        let (books, reader, counter, faults) = Default::default();
-        Self { db, cluster, proxy, arcadedb, graph, books, reader, counter, switch, faults }
+        let (books, reader, counter, faults, known_crashes) = Default::default();
+        Self {
+            db,
+            cluster,
+            proxy,
+            arcadedb,
+            graph,
+            books,
+            reader,
+            counter,
+            switch,
+            faults,
+            known_crashes,
+        }
     }
 
     /// Runs `campaign` while tellers write and a reader reads, and returns all that was found wrong.
@@ -185,9 +199,23 @@ impl Bank {
     /// Has `cause` kill a process with SIGKILL, and waits until the postmaster has started over.
     pub fn crash(&self, cause: impl FnOnce()) {
         let restarts = || self.cluster.log().matches("reinitializing").count();
+        self.report_crashes(|_| true);
         let before = restarts();
         cause();
         eventually("a crash", || restarts() > before);
+        self.excuse_kills();
+    }
+
+    /// Those since the last `crash` began.
+    pub fn excuse_kills(&self) {
+        self.report_crashes(|line| !line.contains("signal 9"));
+    }
+
+    fn report_crashes(&self, is_unexpected: impl Fn(&str) -> bool) {
+        let crashes = self.cluster.crashes();
+        let new = &crashes[self.known_crashes.swap(crashes.len(), Relaxed)..];
+        let unexpected = new.iter().filter(|line| is_unexpected(line));
+        unexpected.for_each(|line| self.books.find(format!("a crash: {line}")));
     }
 
     /// Every row, value and edge, with the tellers standing still.
@@ -216,9 +244,7 @@ impl Bank {
             .lines()
             .filter(|line| line.contains(MARKER) || line.contains(&self.arcadedb.password));
         leaks.take(3).for_each(|line| self.books.find(format!("a value in the log: {line}")));
-        // Only the campaign sends SIGKILL.
-        let crashes = self.cluster.crashes().into_iter().filter(|line| !line.contains("signal 9"));
-        crashes.for_each(|line| self.books.find(format!("a crash: {line}")));
+        self.report_crashes(|_| true);
 
         let (faults, totals) = (self.faults.load(Relaxed), self.reader.lock().unwrap().totals);
         println!("{faults} faults, {transfers} transfers, {merges} merges, {totals} totals read");

@@ -102,6 +102,7 @@ fn kill_at(bank: &Bank, point: &str, provoke: impl FnOnce()) {
     bank.arm("");
     // It may have died again before it heard. A start of our own leaves no doubt.
     bank.cluster.kill();
+    bank.excuse_kills();
     bank.cluster.start();
 }
 
