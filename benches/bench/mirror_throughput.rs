@@ -210,7 +210,7 @@ fn latency(report: &mut Report) {
         "INSERT INTO t SELECT {ROW} FROM (VALUES ($1::int8, 0, {PARENTS})) given (i, v, parents)"
     );
     let insert = subject.pg.client.prepare(&insert).unwrap();
-    // From the commit's return to that of the first query which finds the row, so one query too long.
+    // From the commit's return to that of the first query which finds the row, so up to a query and a pause too long.
     let mut commit = || {
         let key = keys.next().unwrap();
         let query = reader.request(
@@ -218,7 +218,12 @@ fn latency(report: &mut Report) {
             &floor::body("sql", "SELECT id FROM t WHERE id = :id", json!({"id": key})),
         );
         subject.pg.client.execute(&insert, &[&key]).unwrap();
-        milliseconds(|| while !reader.send(&query).contains("\"id\"") {})
+        milliseconds(|| {
+            while !reader.send(&query).contains("\"id\"") {
+                // A reader that never pauses keeps a core from the mirror until the scheduler's next tick.
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        })
     };
     let mut write = || {
         let request = floor.fenced(floor::UPSERT, &[row(floor_keys.next().unwrap(), 0, PARENTS)]);
