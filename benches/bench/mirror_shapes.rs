@@ -22,7 +22,7 @@ fn each(count: usize, pattern: &str) -> String {
     (0..count).map(|number| pattern.replace('@', &number.to_string())).collect()
 }
 
-const SHAPES: [Shape; 9] = [
+const SHAPES: [Shape; 10] = [
     Shape {
         name: "uuid keys",
         size: 20_000,
@@ -100,6 +100,17 @@ const SHAPES: [Shape; 9] = [
                 .into()
         },
         steps: &[("resync", "SELECT ramal_resync('t')")],
+    },
+    Shape {
+        name: "join table of 40 edges at each end",
+        size: 40_000,
+        schema: || {
+            "CREATE TABLE p (id int PRIMARY KEY); INSERT INTO p SELECT generate_series(0, # / 40);
+             CREATE TABLE t (a int REFERENCES p, b int REFERENCES p, n int, PRIMARY KEY (a, b));
+             INSERT INTO t SELECT i / 40, (i / 40 + i % 40) % (# / 40) FROM generate_series(0, # - 1) i"
+                .into()
+        },
+        steps: &[],
     },
     Shape {
         name: "tables",

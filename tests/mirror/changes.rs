@@ -152,6 +152,31 @@ fn changes_put_right_a_vertex_that_is_missing_or_in_the_way() {
 }
 
 #[test]
+fn many_new_rows_take_their_turn_among_the_other_changes() {
+    let (mut m, proxy) = Mirror::behind_proxy(&format!(
+        "{FAMILY}; CREATE TABLE a (id int PRIMARY KEY, v text); CREATE TABLE z (LIKE a INCLUDING ALL);
+         INSERT INTO a VALUES (1, 'moves'), (2, 'goes'), (-1, 'stays')"
+    ));
+    m.apply("SELECT ramal_mirror('z', on_truncate => 'mirror')");
+    let fill = |table, from: u32| {
+        format!(
+            "INSERT INTO {table} SELECT i, nullif('#1:' || i % 3, '#1:1') FROM generate_series({from}, {from} + 1499) i"
+        )
+    };
+    let sessions = proxy.requests("/commit/");
+    m.apply(&format!(
+        "UPDATE a SET id = 0 WHERE id = 1; DELETE FROM a WHERE id = 2; {}; UPDATE a SET v = 'new' WHERE id IN (-1, 5);
+         INSERT INTO child VALUES (40, 2); {}",
+        fill("a", 1),
+        fill("z", 1)
+    ));
+    assert!(proxy.requests("/commit/") > sessions, "the rows had requests of their own");
+    m.apply(&format!("TRUNCATE z; {}", fill("z", 1000)));
+    m.graph.cypher("CREATE (:a {id: 5000, v: 'in the way'})");
+    m.apply(&fill("a", 4000));
+}
+
+#[test]
 fn a_mirrored_truncate_is_in_step_with_the_changes_around_it() {
     let mut m = Mirror::of(FAMILY);
     m.pg.run("SELECT ramal_mirror('parent', on_truncate => 'mirror'), ramal_mirror('child', on_truncate => 'mirror')");

@@ -76,6 +76,24 @@ fn a_join_table_is_an_edge_with_all_its_columns() {
 }
 
 #[test]
+fn a_hubs_join_rows_are_found_from_either_end() {
+    // The hub 0 also leads to itself and to 1, which have many edges too; and some lead back to it.
+    let mut m = Mirror::of(
+        "CREATE TABLE p (id int PRIMARY KEY); INSERT INTO p SELECT generate_series(0, 1300);
+         CREATE TABLE j (a int REFERENCES p, b int REFERENCES p, n int, PRIMARY KEY (a, b));
+         INSERT INTO j SELECT 0, generate_series(0, 1200) UNION SELECT generate_series(1, 50), 0
+             UNION SELECT generate_series(1, 50), 1",
+    );
+    m.apply("UPDATE j SET n = 10 * a + b");
+    m.apply("UPDATE j SET b = b + 100 WHERE a = 0 AND b > 1150");
+    m.apply("DELETE FROM j WHERE a = 0 AND b % 20 < 2");
+    assert_eq!(m.verify(), [""; 0]);
+    m.graph.cypher("MATCH (:p {id: 0})-[e:J]->(:p {id: 7}) DELETE e");
+    assert_eq!(m.verify(), [r#"j|{"a": 0, "b": 7}|missing"#]);
+    m.apply("SELECT ramal_resync('j')");
+}
+
+#[test]
 fn a_join_row_waits_while_an_end_is_missing() {
     let mut m = Mirror::of(ENROLMENT);
     m.apply("SET session_replication_role = replica; DELETE FROM course WHERE id = 'a'; INSERT INTO takes VALUES ('c', 3)");

@@ -12,7 +12,7 @@ const LEFT_BEHIND: &str = "
 fn hanging(change: &str) -> (Mirror, Proxy, Cluster) {
     let (mut m, proxy, cluster) = private(&["statement_timeout = 10s"]);
     proxy.always_on(
-        if change.contains("big") { "INSERT INTO `big`" } else { "CREATE (n:" },
+        if change.contains("generate_series") { "CONTENT :rows" } else { "CREATE (n:" },
         ProxyFault::Hang,
     );
     m.pg.run(change);

@@ -228,14 +228,11 @@ impl Copy<'_> {
             current.links[number] |= scope.links[number];
         }
         let planner = Planner::new(model, scope);
-        match planner.plain_insert(index) {
-            Some((empty, insert)) => self
-                .send_rows(model, source, index, &empty, |sink, rows| sink.insert(insert(&rows))),
-            None => self.send_rows(model, source, index, &Rows::default(), |sink, rows| {
-                sink.write(&[planner.create(index, rows)])
-            }),
-        }
-        .map(drop)
+        let send = |sink: &mut Sink, rows: Rows| match rows.are_records() {
+            true => sink.insert(planner.create(index, rows)),
+            false => sink.write(&[planner.create(index, rows)]),
+        };
+        self.send_rows(model, source, index, &planner.for_many_new(index), send).map(drop)
     }
 
     fn overwrite(&mut self, model: &Model, source: &mut Source, index: usize) -> Result<()> {
@@ -284,6 +281,8 @@ impl Copy<'_> {
             faults::point("mirror_mid_copy");
             self.sink.attend()
         })?;
+        // A refusal must come while this is still the table that it will be blamed on.
+        self.sink.finish()?;
         self.progress.note(table, Stage::Streaming, sent);
         Ok(sent)
     }

@@ -6,9 +6,12 @@ use super::cypher::{
 };
 use super::edges::{self, Inbound};
 use super::{Clause, Rows};
-use crate::arcadedb::cypher_name as name;
-use crate::mirror::model::{Link, Model};
+use crate::arcadedb::{cypher_name as name, sql_name};
+use crate::mirror::model::{Form, Link, Model};
 use std::collections::{BTreeMap, BTreeSet};
+
+/// From here on, a faster insert is worth the session that its own request needs.
+const MANY_NEW: usize = 1_000;
 
 /// The tables and links, by position, that are kept up to date. A copy takes care of the rest.
 #[derive(Clone)]
@@ -105,9 +108,25 @@ impl<'a> Planner<'a> {
         all.filter(|clause| clause.rows.as_ref().is_none_or(|rows| !rows.is_empty())).collect()
     }
 
+    /// What to collect many new rows in. SQL inserts records faster than Cypher does, but makes no edges, and reads
+    /// record ids into the strings of a list.
+    pub fn for_many_new(&self, index: usize) -> Rows {
+        let table = &self.model.tables[index];
+        let has_lists = table.properties.iter().any(|property| property.form == Form::List);
+        let has_links = !self.outbound[index].is_empty() || !self.inbound[index].is_empty();
+        match has_lists || has_links || table.ends.is_some() {
+            true => Rows::default(),
+            false => Rows::named(leading(table, table.properties.len())),
+        }
+    }
+
     /// For rows that the graph does not have.
     pub fn create(&self, index: usize, rows: Rows) -> Clause {
         let (model, table) = (self.model, &self.model.tables[index]);
+        if rows.are_records() {
+            let text = format!("INSERT INTO {} CONTENT :rows", sql_name(&table.label));
+            return Clause::each(rows, text);
+        }
         let properties = row_map(table, rows.width());
         if table.ends.is_some() {
             let text = edges::write_join_row(model, table, rows.width(), None);
@@ -165,7 +184,7 @@ impl<'a> Planner<'a> {
             )));
             clauses.push(Clause::once(format!("MATCH (n:{}) DELETE n", name(&orphans))));
         }
-        let edge = edges::find_edge(model, table);
+        let edge = edges::find_edge(model, table, "r");
         clauses.push(Clause::each(gone(net), format!("{edge} DELETE e")));
         clauses.push(Clause::each(gone(net), format!("MATCH {} DELETE n", keyed(table, &orphans))));
         // An edge cannot change its ends, so its values wait in a vertex meanwhile.
@@ -186,6 +205,10 @@ impl<'a> Planner<'a> {
     fn write(&self, index: usize, net: &Net, phases: &mut Phases) {
         let has_movable_references = !self.movable_references(index).is_empty();
         let mut groups: BTreeMap<(Write, Vec<usize>), Rows> = BTreeMap::new();
+        let new = net.rows.values().filter(|(origin, _)| *origin == Origin::Nowhere);
+        if !self.wary && new.count() >= MANY_NEW {
+            groups.insert((Write::Create, Vec::new()), self.for_many_new(index));
+        }
         for (origin, row) in net.rows.values() {
             let write = match origin {
                 Origin::Nowhere if !self.wary => Write::Create,
@@ -285,9 +308,10 @@ impl<'a> Planner<'a> {
     }
 }
 
+/// Tables mostly lose their oldest rows first, but to remove an edge ArcadeDB searches its vertex's from the newest.
 fn gone(net: &Net) -> Rows {
     let mut rows = Rows::default();
-    net.gone.iter().for_each(|key| rows.push_cells(&[key]));
+    net.gone.iter().rev().for_each(|key| rows.push_cells(&[key]));
     rows
 }
 

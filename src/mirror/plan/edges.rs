@@ -140,9 +140,35 @@ pub fn find_ends(model: &Model, table: &Table, verb: &str) -> String {
     format!("{verb} {a} {verb} {b}")
 }
 
-/// Finds the edge `e` for a row of a join table. Cypher uses no index on edges.
-pub fn find_edge(model: &Model, table: &Table) -> String {
-    format!("{} MATCH (a)-[e:{}]->(b)", find_ends(model, table, "MATCH"), name(&table.label))
+/// Finds the join table's edge from `a` to `b` as `found`, or null, and keeps those two and the variable `kept`.
+///
+/// Cypher uses no index on edges: it reads all those of the end that it starts from. So if `a` is a hub, which is
+/// asked once for all its rows, it starts from `b` if that has far fewer. A count with a limit is slow, but bounded.
+fn find_between(table: &Table, kept: &str) -> String {
+    const HUB_AND_FEW: [(u32, u32); 2] = [(1_000, 16), (20_000, 400)];
+    let label = name(&table.label);
+    let from_b = HUB_AND_FEW.map(|(hub, few)| {
+        let has_few = format!("size(COLLECT {{ MATCH (b)<--() RETURN 1 LIMIT {few} }}) < {few}");
+        format!("WHEN degree < {hub} THEN false WHEN {has_few} THEN true")
+    });
+    format!(
+        "WITH a, collect([b, {kept}]) AS pairs WITH a, pairs, node.degree.out(a) AS degree \
+         UNWIND pairs AS pair WITH a, degree, pair[0] AS b, pair[1] AS {kept} \
+         WITH a, b, {kept}, CASE {} ELSE false END AS backwards \
+         WITH a, b, {kept}, CASE WHEN NOT backwards THEN a END AS a0, CASE WHEN backwards THEN b END AS b0 \
+         OPTIONAL MATCH (a0)-[e0:{label}]->(b) OPTIONAL MATCH (b0)<-[e1:{label}]-(a) \
+         WITH a, b, {kept}, coalesce(e0, e1) AS found",
+        from_b.join(" ")
+    )
+}
+
+/// Finds the edge `e` for a row of a join table, and keeps the variable `kept`.
+pub fn find_edge(model: &Model, table: &Table, kept: &str) -> String {
+    format!(
+        "{} {} WITH {kept}, found AS e WHERE e IS NOT NULL",
+        find_ends(model, table, "MATCH"),
+        find_between(table, kept)
+    )
 }
 
 /// Turns the edge `e` into a waiting vertex.
@@ -175,7 +201,8 @@ pub fn write_join_row(model: &Model, table: &Table, width: usize, update: Option
         Some(update) => (
             format!("MERGE {} {update}", cypher::keyed(table, &orphans)),
             format!(
-                "OPTIONAL MATCH (a)-[n:{label}]->(b) {} WITH n, r WHERE n IS NOT NULL {update}",
+                "{} WITH r, a, b, found AS n {} WITH n, r WHERE n IS NOT NULL {update}",
+                find_between(table, "r"),
                 only_if("n IS NULL", &create)
             ),
         ),

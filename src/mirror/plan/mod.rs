@@ -17,7 +17,7 @@ pub use changes::{Planner, Scope};
 pub use row::{Row, Rows};
 pub use schema::Layout;
 
-/// Cypher that returns nothing. With `rows`, it runs once for each of them, as `r`.
+/// A statement that returns nothing. Cypher with `rows` runs once for each of them, as `r`.
 pub struct Clause {
     pub text: String,
     pub rows: Option<Rows>,
@@ -26,6 +26,11 @@ pub struct Clause {
 impl Clause {
     pub fn bytes(&self) -> usize {
         self.rows.as_ref().map_or(0, |rows| rows.json().len())
+    }
+
+    /// For one in SQL, which needs a request of its own: its parameter `:rows`.
+    pub fn records(&self) -> Option<&Rows> {
+        self.rows.as_ref().filter(|rows| rows.are_records())
     }
 
     fn each(rows: Rows, text: String) -> Self {

@@ -2,8 +2,8 @@
 
 use super::cypher::{BY_RID, cells, fields, keyed, leading, node, row_map, steps};
 use super::{Clause, Planner, Rows, edges};
-use crate::arcadedb::{Body, Language, Rid, cypher_name as name, sql_name};
-use crate::mirror::model::{Form, Link};
+use crate::arcadedb::{Body, Language, Rid, cypher_name as name};
+use crate::mirror::model::Link;
 
 impl Clause {
     /// Removes these vertices' outgoing edges of one type.
@@ -13,20 +13,6 @@ impl Clause {
 }
 
 impl Planner<'_> {
-    /// For new rows that get no edges: what to collect them in, and their statement. SQL inserts faster than Cypher,
-    /// but reads record ids into the strings of a list.
-    pub fn plain_insert(&self, index: usize) -> Option<(Rows, impl Fn(&Rows) -> Body + use<>)> {
-        let table = &self.model.tables[index];
-        let has_lists = table.properties.iter().any(|property| property.form == Form::List);
-        let has_edges = table.ends.is_some() || self.scope.links.contains(&true);
-        let script = format!("INSERT INTO {} CONTENT :rows; RETURN 1", sql_name(&table.label));
-        let body = move |rows: &Rows| {
-            Body::new(Language::SqlScript, &script).bind_json("rows", rows.json())
-        };
-        (!has_lists && !has_edges)
-            .then(|| (Rows::named(leading(table, table.properties.len())), body))
-    }
-
     /// Overwrites whole rows, and leaves a vertex's edges as they are.
     pub fn replace(&self, index: usize, rows: Rows) -> Clause {
         let table = &self.model.tables[index];
@@ -61,7 +47,7 @@ impl Planner<'_> {
             let waiting = node("n", &table.orphan_label(), &leading(table, table.key), cells(0..));
             let ends = edges::find_ends(self.model, table, "OPTIONAL MATCH");
             finders = vec![
-                format!("{} WITH i, e AS n", edges::find_edge(self.model, table)),
+                format!("{} WITH i, e AS n", edges::find_edge(self.model, table, "i")),
                 format!("MATCH {waiting} {ends} WITH i, n, a, b WHERE a IS NULL OR b IS NULL"),
             ];
         }

@@ -91,8 +91,12 @@ impl Rows {
         }
     }
 
+    pub fn are_records(&self) -> bool {
+        !self.names.is_empty()
+    }
+
     pub fn push(&mut self, row: &Row) {
-        if !self.names.is_empty() {
+        if self.are_records() {
             self.open(b'{');
             for (name, cell) in
                 self.names.iter().zip(row.cells()).filter(|(_, cell)| *cell != b"null")

@@ -142,14 +142,14 @@ impl Sink {
 
     /// Like `write`, for new records that need nothing from the insert before. Two connections take turns, so that
     /// ArcadeDB makes the records of one while it commits, and indexes, those of the other.
-    pub fn insert(&mut self, body: Body) -> Result<()> {
+    pub fn insert(&mut self, clause: Clause) -> Result<()> {
         let is_on_second =
             self.turn.is_some() && self.flights.back().is_some_and(|last| !last.is_on_second);
         if is_on_second && self.second.is_none() {
             let client = self.courier.call(|connection| Ok(connection.client.clone()))?;
             self.second = Some(self.courier.beside(Connection::new(client))?);
         }
-        self.stage(body);
+        self.staged.extend(drafts(&[clause]));
         let bodies = std::mem::take(&mut self.staged);
         let (fenced, next) = self.fence(&[], self.position());
         self.make_room(2 * MAX_FLIGHTS - 1)?;

@@ -7,15 +7,22 @@ use crate::mirror::plan::Clause;
 const MAX_CLAUSES: usize = 24;
 const MAX_BYTES: usize = 16 << 20;
 
-/// Groups clauses, in order. There is always a last group, even for no clauses.
+/// Groups clauses, in order. One in SQL is alone. There is always a last group in Cypher, even of no clauses.
 pub fn groups(clauses: &[Clause]) -> Vec<&[Clause]> {
     let (mut groups, mut start, mut bytes) = (Vec::new(), 0, 0);
     for (index, clause) in clauses.iter().enumerate() {
-        if index > start && (index - start == MAX_CLAUSES || bytes + clause.bytes() > MAX_BYTES) {
+        let is_sql = clause.records().is_some();
+        let is_full = index - start == MAX_CLAUSES || bytes + clause.bytes() > MAX_BYTES;
+        if index > start && (is_sql || is_full) {
             groups.push(&clauses[start..index]);
             (start, bytes) = (index, 0);
         }
-        bytes += clause.bytes();
+        if is_sql {
+            groups.push(&clauses[index..=index]);
+            start += 1;
+        } else {
+            bytes += clause.bytes();
+        }
     }
     groups.push(&clauses[start..]);
     groups
@@ -42,7 +49,14 @@ pub fn unfenced(groups: &[&[Clause]]) -> Vec<Body> {
     groups
         .iter()
         .filter(|group| !group.is_empty())
-        .map(|group| body("WITH 1 AS one", group))
+        .map(|group| match group[0].records() {
+            // A script, or the reply would repeat the records.
+            Some(records) => {
+                Body::new(Language::SqlScript, &format!("{}; RETURN 1", group[0].text))
+                    .bind_json("rows", records.json())
+            }
+            None => body("WITH 1 AS one", group),
+        })
         .collect()
 }
 
