@@ -85,3 +85,21 @@ fn the_worker_builds_an_index_on_a_large_twin_alone() {
         "{builds:?}"
     );
 }
+
+#[test]
+fn indexes_that_were_made_in_place_and_rolled_back_are_made_again() {
+    for migration in [
+        "ALTER TABLE t ALTER n TYPE bigint",
+        "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (n)",
+    ] {
+        let (_db, _main, mut session) =
+            shop("CREATE TABLE t (id text PRIMARY KEY, n int NOT NULL);");
+        session.run("INSERT INTO t VALUES ('a', 1); SELECT ramal_begin('c')");
+        session.run("INSERT INTO t VALUES ('a', 1); SELECT ramal_begin('d')");
+        session.run(&format!("SELECT ramal_checkout('main'); BEGIN; {migration}"));
+        session.run("SELECT ramal_checkout('d'); DELETE FROM t; SAVEPOINT s");
+        session.fails("23502", "INSERT INTO t VALUES ('b', NULL) ON CONFLICT DO NOTHING");
+        session.run("ROLLBACK TO s; INSERT INTO t VALUES ('b', 2), ('c', 3); COMMIT");
+        assert_eq!(session.rows("SELECT * FROM t WHERE n = 2"), ["b|2"], "{migration}");
+    }
+}

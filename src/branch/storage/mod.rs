@@ -150,10 +150,16 @@ impl Storage {
     pub fn hold(relation: Oid, writes_twin: bool) -> Self {
         let mut storage = Self::provide(relation);
         let lock = if writes_twin { Lock::Write } else { Lock::Read };
-        storage.held.replace(Open::new(storage.layout.heaps[Store::Twin as usize].0, lock));
+        let twin = Open::new(storage.layout.heaps[Store::Twin as usize].0, lock);
+        let is_altered = twin.as_ref().is_some_and(|twin| twin.is_locked_by_me(Lock::Maintain));
+        storage.held.replace(twin);
         storage.writes_twin.set(writes_twin);
         // The lock may have waited for just such a change.
         storage.layout = create::ready(*storage.table).unwrap_or(storage.layout);
+        // Its index may be new, and a rollback that undoes it can tell only from what is open.
+        if is_altered {
+            storage.heap(Store::Twin);
+        }
         storage
     }
 
