@@ -112,3 +112,22 @@ fn an_upsert_waits_for_it_though_main_has_the_key_by_now() {
     upsert.succeeds();
     assert_new_rows(&mut branch, &["4|2"]);
 }
+
+#[test]
+fn serializable_scans_of_a_few_rows_do_not_conflict_with_writes_of_others() {
+    let (db, _main, mut first) = shop(
+        "INSERT INTO customer (id, name) SELECT g, 'old' FROM generate_series(10, 5000) g; ANALYZE customer;",
+    );
+    first.run(&format!("UPDATE customer SET credit = 1 WHERE id < 3; {}", insert(9000, 1)));
+    let mut second = db.session();
+    second.run("SELECT ramal_checkout('b')");
+    for (session, id) in [(&mut first, 1), (&mut second, 2)] {
+        session.run("BEGIN ISOLATION LEVEL SERIALIZABLE");
+        let sum = format!("SELECT sum(credit) FROM customer WHERE id BETWEEN {id}001 AND {id}020");
+        assert_eq!(session.number(&sum), 2000);
+    }
+    first.run("UPDATE customer SET credit = 2 WHERE id = 1");
+    second.run("UPDATE customer SET credit = 2 WHERE id = 2");
+    first.run("COMMIT");
+    second.run("COMMIT");
+}

@@ -23,13 +23,29 @@ use pgrx::pg_sys::{self, SnapshotType};
 #[derive(Clone, Copy)]
 pub struct Pace {
     probes_before_loading: u32,
+    /// Under SERIALIZABLE, loading conflicts with every write of the branch's rows in the table.
+    probes_before_locking: u32,
     shadows_per_probe: usize,
 }
 
 impl Pace {
-    pub const ONE_ROW: Self = Self { probes_before_loading: u32::MAX, shadows_per_probe: 0 };
-    pub const INDEX_SCAN: Self = Self { probes_before_loading: 4, shadows_per_probe: 8 };
-    pub const TABLE_SCAN: Self = Self { probes_before_loading: 1, shadows_per_probe: 256 };
+    pub const ONE_ROW: Self = Self {
+        probes_before_loading: u32::MAX,
+        probes_before_locking: u32::MAX,
+        shadows_per_probe: 0,
+    };
+    /// By a thousand rows Postgres too tends to lock the whole table.
+    pub const INDEX_SCAN: Self =
+        Self { probes_before_loading: 4, probes_before_locking: 1000, shadows_per_probe: 8 };
+    pub const TABLE_SCAN: Self =
+        Self { probes_before_loading: 1, probes_before_locking: 1, shadows_per_probe: 256 };
+
+    fn is_time_to_load(self, probes: u32, view: View) -> bool {
+        match view.takes_predicate_locks() {
+            true => probes >= self.probes_before_locking,
+            false => view.is_mvcc() && probes >= self.probes_before_loading,
+        }
+    }
 }
 
 /// Past that, the probes go on.
@@ -108,7 +124,7 @@ impl Hider {
         let touches = self.touches(view);
         let found = stores_with(touches).any(|store| has_shadow(storage, store, &prefix, view));
         self.probes = self.probes.saturating_add(1);
-        if view.is_mvcc() && self.probes >= self.pace.probes_before_loading {
+        if self.pace.is_time_to_load(self.probes, view) {
             memory::within(self.context, || self.load_some(storage, view, touches));
         }
         summary.note_probe(storage, view);
