@@ -131,3 +131,18 @@ fn serializable_scans_of_a_few_rows_do_not_conflict_with_writes_of_others() {
     first.run("COMMIT");
     second.run("COMMIT");
 }
+
+#[test]
+fn its_key_is_taken_though_the_branch_has_written_mains_row_meanwhile() {
+    for write in ["UPDATE customer SET credit = 3", "DELETE FROM customer"] {
+        let (db, mut main, mut branch) = shop("");
+        let mut other = db.session();
+        other.run("SELECT ramal_checkout('b')");
+        branch.run(&format!("BEGIN; {}", insert(4, 1)));
+        main.run(&insert(4, 2));
+        other.run(&format!("BEGIN; {write} WHERE id = 4"));
+        branch.run("COMMIT");
+        other.run("COMMIT");
+        assert_eq!(stale_rows(&mut main), [r#"customer|{"id": 4}|taken|written"#], "{write}");
+    }
+}
