@@ -1,6 +1,9 @@
 //! Each stated limit refuses what is past it. Those of a key and a row are in `halts`, and that of a result's rows
 //! is in `query`.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
 use crate::fixture::{Mirror, NOTES, private};
 use crate::support::{ProxyFault, eventually};
 
@@ -50,6 +53,28 @@ fn a_transaction_past_the_limit_halts_with_none_of_it_applied() {
     m.halts("transaction_too_large|note|NULL");
     assert_eq!(m.graph.count("(:note)"), 1);
     m.apply("SELECT ramal_resync()");
+}
+
+#[test]
+fn the_names_of_columns_do_not_count_towards_a_transactions_limit() {
+    let (mut m, _proxy, _cluster) = private(&[LOW_LIMITS]);
+    m.apply(&format!("ALTER TABLE note RENAME body TO {}", "b".repeat(63)));
+    m.apply("INSERT INTO note SELECT generate_series(2, 20000), 'a', 'x'");
+}
+
+#[test]
+fn the_names_of_many_columns_do_not_take_a_request_past_its_limit() {
+    let columns: String = (0..250).map(|index| format!(", c{index:062} int DEFAULT 0")).collect();
+    let (mut m, proxy) =
+        Mirror::behind_proxy(&format!("CREATE TABLE wide (id int PRIMARY KEY{columns})"));
+    let largest = Arc::new(AtomicUsize::new(0));
+    let seen = largest.clone();
+    proxy.before_reply(move |request| _ = seen.fetch_max(request.len(), SeqCst));
+    m.pg.run("INSERT INTO wide SELECT generate_series(1, 7000)");
+    m.wait();
+    assert_eq!(m.graph.count("(:wide)"), 7000);
+    let megabytes = largest.load(SeqCst) >> 20;
+    assert!((1..20).contains(&megabytes) && proxy.requests("/rollback/") == 0, "{megabytes} MB");
 }
 
 #[test]

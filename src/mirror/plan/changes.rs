@@ -12,6 +12,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// From here on, a faster insert is worth the session that its own request needs.
 const MANY_NEW: usize = 1_000;
+/// That insert repeats the names in each record, and the size of a batch does not allow for them.
+const MAX_NAME_BYTES: usize = 16 << 20;
 
 /// The tables and links, by position, that are kept up to date. A copy takes care of the rest.
 #[derive(Clone)]
@@ -205,9 +207,12 @@ impl<'a> Planner<'a> {
     fn write(&self, index: usize, net: &Net, phases: &mut Phases) {
         let has_movable_references = !self.movable_references(index).is_empty();
         let mut groups: BTreeMap<(Write, Vec<usize>), Rows> = BTreeMap::new();
-        let new = net.rows.values().filter(|(origin, _)| *origin == Origin::Nowhere);
-        if !self.wary && new.count() >= MANY_NEW {
-            groups.insert((Write::Create, Vec::new()), self.for_many_new(index));
+        let new = net.rows.values().filter(|(origin, _)| *origin == Origin::Nowhere).count();
+        if !self.wary && new >= MANY_NEW {
+            let rows = self.for_many_new(index);
+            if new * rows.name_bytes_each() <= MAX_NAME_BYTES {
+                groups.insert((Write::Create, Vec::new()), rows);
+            }
         }
         for (origin, row) in net.rows.values() {
             let write = match origin {

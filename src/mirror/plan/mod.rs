@@ -25,7 +25,7 @@ pub struct Clause {
 
 impl Clause {
     pub fn bytes(&self) -> usize {
-        self.rows.as_ref().map_or(0, |rows| rows.json().len())
+        self.rows.as_ref().map_or(0, Rows::value_bytes)
     }
 
     /// For one in SQL, which needs a request of its own: its parameter `:rows`.

@@ -75,6 +75,8 @@ pub struct Rows {
     width: usize,
     /// Each as `"name":`.
     names: Vec<String>,
+    /// How much of `json` they take.
+    name_bytes: usize,
 }
 
 impl Rows {
@@ -104,6 +106,7 @@ impl Rows {
                 [name.as_bytes(), cell, b","]
                     .iter()
                     .for_each(|part| self.json.extend_from_slice(part));
+                self.name_bytes += name.len();
             }
             return self.close(b'}');
         }
@@ -143,6 +146,16 @@ impl Rows {
 
     pub fn json(&self) -> &[u8] {
         if self.is_empty() { b"[]" } else { &self.json }
+    }
+
+    /// Without the names, which ArcadeDB does not store with a record.
+    pub(super) fn value_bytes(&self) -> usize {
+        self.json().len() - self.name_bytes
+    }
+
+    /// The most that the names add to one row.
+    pub(super) fn name_bytes_each(&self) -> usize {
+        self.names.iter().map(String::len).sum()
     }
 
     pub fn len(&self) -> usize {
