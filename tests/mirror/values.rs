@@ -244,6 +244,17 @@ fn keys_that_are_nearly_equal_stay_apart() {
 }
 
 #[test]
+fn a_key_with_the_name_of_a_typed_parameter_is_a_key() {
+    let mut m = Mirror::of(
+        r#"CREATE TABLE a ("$bytes" text PRIMARY KEY, n int); INSERT INTO a VALUES ('AAAA');
+           CREATE TABLE b ("$int8" int PRIMARY KEY); INSERT INTO b VALUES (0)"#,
+    );
+    m.apply(
+        "INSERT INTO a SELECT generate_series(1000, 2500); INSERT INTO b SELECT generate_series(1, 1500)",
+    );
+}
+
+#[test]
 fn generated_columns_are_copied_and_streamed() {
     let mut m = Mirror::of(
         "CREATE TABLE t (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, n int, twice int GENERATED ALWAYS AS (2 * n) STORED);

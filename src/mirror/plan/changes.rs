@@ -116,7 +116,9 @@ impl<'a> Planner<'a> {
         let table = &self.model.tables[index];
         let has_lists = table.properties.iter().any(|property| property.form == Form::List);
         let has_links = !self.outbound[index].is_empty() || !self.inbound[index].is_empty();
-        match has_lists || has_links || table.ends.is_some() {
+        // ArcadeDB takes a record with nothing but one of these for a value.
+        let is_marker = ["$bytes", "$int8"].contains(&table.properties[0].name.as_str());
+        match has_lists || has_links || is_marker || table.ends.is_some() {
             true => Rows::default(),
             false => Rows::named(leading(table, table.properties.len())),
         }
