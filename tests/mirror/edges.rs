@@ -94,6 +94,17 @@ fn a_hubs_join_rows_are_found_from_either_end() {
 }
 
 #[test]
+fn a_resync_removes_the_second_edge_of_a_join_row() {
+    let mut m = Mirror::of(
+        "CREATE TABLE p (id int PRIMARY KEY); INSERT INTO p VALUES (1), (2);
+         CREATE TABLE j (a int REFERENCES p, b int REFERENCES p, PRIMARY KEY (a, b)); INSERT INTO j VALUES (1, 2), (2, 1)",
+    );
+    m.graph.cypher("MATCH (a:p {id: 1}), (b:p {id: 2}) CREATE (a)-[:J {a: 1, b: 2}]->(b)");
+    assert_eq!(m.verify(), [r#"j|{"a": 1, "b": 2}|extra"#]);
+    m.apply("SELECT ramal_resync('j')");
+}
+
+#[test]
 fn a_join_row_waits_while_an_end_is_missing() {
     let mut m = Mirror::of(ENROLMENT);
     m.apply("SET session_replication_role = replica; DELETE FROM course WHERE id = 'a'; INSERT INTO takes VALUES ('c', 3)");

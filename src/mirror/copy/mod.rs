@@ -23,6 +23,7 @@ use super::{catalog, control};
 use crate::arcadedb::{Client, Schema};
 use crate::pg::wal::Lsn;
 use crate::pg::{faults, worker};
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 /// The least time between records of which tables are done.
@@ -255,10 +256,11 @@ impl Copy<'_> {
         let mut strays = self.sink.call(move |client| Ok(client.rids(&names)?))?;
         source.read(index, true, &Rows::default(), &mut |rows| {
             let queries = planner.locate(index, &rows, false);
-            self.sink
-                .call(move |client| Found::query(client, &queries))?
-                .iter()
-                .for_each(|found| strays.remove(found.rid));
+            let found = self.sink.call(move |client| Found::query(client, &queries))?;
+            // Of two edges for one row, the second stays a stray.
+            let mut seen = HashSet::new();
+            let firsts = found.iter().filter(|found| seen.insert(found.position));
+            firsts.for_each(|found| strays.remove(found.rid));
             Ok(())
         })?;
         types::delete(self.sink, &strays)
