@@ -94,6 +94,25 @@ fn a_hubs_join_rows_are_found_from_either_end() {
 }
 
 #[test]
+fn join_rows_whose_keys_differ_only_in_spelling_stay_apart() {
+    // With 1,100 edges, they are found from the other end.
+    for others in [0, 1100] {
+        let mut m = Mirror::of(&format!(
+            "CREATE TABLE p (id char(5) PRIMARY KEY); INSERT INTO p VALUES ('a'), ('b');
+             CREATE TABLE j (a varchar REFERENCES p, b varchar REFERENCES p, n int, PRIMARY KEY (a, b));
+             INSERT INTO p SELECT generate_series(1, {others}); INSERT INTO j SELECT 'a', generate_series(1, {others});
+             INSERT INTO j VALUES ('a', 'b', 1), ('a ', 'b', 2), ('a', 'b ', 3)"
+        ));
+        assert_eq!(m.verify(), [""; 0]);
+        m.apply("UPDATE j SET n = 5 WHERE n = 1");
+        m.apply("UPDATE j SET a = 'a  ' WHERE n = 3");
+        m.apply("UPDATE j SET b = 'a ' WHERE n = 3");
+        m.apply("SELECT ramal_resync('j')");
+        m.apply("DELETE FROM j WHERE n = 2");
+    }
+}
+
+#[test]
 fn a_resync_removes_the_second_edge_of_a_join_row() {
     let mut m = Mirror::of(
         "CREATE TABLE p (id int PRIMARY KEY); INSERT INTO p VALUES (1), (2);

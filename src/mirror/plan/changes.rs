@@ -188,7 +188,7 @@ impl<'a> Planner<'a> {
             )));
             clauses.push(Clause::once(format!("MATCH (n:{}) DELETE n", name(&orphans))));
         }
-        let edge = edges::find_edge(model, table, "r");
+        let edge = edges::find_edge(model, table, "r", "r");
         clauses.push(Clause::each(gone(net), format!("{edge} DELETE e")));
         clauses.push(Clause::each(gone(net), format!("MATCH {} DELETE n", keyed(table, &orphans))));
         // An edge cannot change its ends, so its values wait in a vertex meanwhile.

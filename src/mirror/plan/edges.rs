@@ -2,7 +2,7 @@
 
 use super::cypher::{self, cells, fields, join, leading, node, only_if, set, with_values};
 use crate::arcadedb::cypher_name as name;
-use crate::mirror::model::{Link, Model, Reference, Table};
+use crate::mirror::model::{Form, Link, Model, Reference, Table};
 
 /// A way in which rows point at a table.
 #[derive(Clone, Copy)]
@@ -140,34 +140,49 @@ pub fn find_ends(model: &Model, table: &Table, verb: &str) -> String {
     format!("{verb} {a} {verb} {b}")
 }
 
-/// Finds the join table's edge from `a` to `b` as `found`, or null, and keeps those two and the variable `kept`.
+/// Finds the join table's edge from `a` to `b` as `found`, or null, and keeps those two and the variable `kept`,
+/// from which the expression `row` gives the row.
 ///
 /// Cypher uses no index on edges: it reads all those of the end that it starts from. So if `a` is a hub, which is
 /// asked once for all its rows, it starts from `b` if that has far fewer. A count with a limit is slow, but bounded.
-fn find_between(table: &Table, kept: &str) -> String {
+fn find_between(table: &Table, kept: &str, row: &str) -> String {
     const HUB_AND_FEW: [(u32, u32); 2] = [(1_000, 16), (20_000, 400)];
     let label = name(&table.label);
     let from_b = HUB_AND_FEW.map(|(hub, few)| {
         let has_few = format!("size(COLLECT {{ MATCH (b)<--() RETURN 1 LIMIT {few} }}) < {few}");
         format!("WHEN degree < {hub} THEN false WHEN {has_few} THEN true")
     });
+    let [spelled0, spelled1] = ["e0", "e1"].map(|edge| where_spelled_as(table, edge, row));
     format!(
         "WITH a, collect([b, {kept}]) AS pairs WITH a, pairs, node.degree.out(a) AS degree \
          UNWIND pairs AS pair WITH a, degree, pair[0] AS b, pair[1] AS {kept} \
          WITH a, b, {kept}, CASE {} ELSE false END AS backwards \
          WITH a, b, {kept}, CASE WHEN NOT backwards THEN a END AS a0, CASE WHEN backwards THEN b END AS b0 \
-         OPTIONAL MATCH (a0)-[e0:{label}]->(b) OPTIONAL MATCH (b0)<-[e1:{label}]-(a) \
+         OPTIONAL MATCH (a0)-[e0:{label}]->(b) {spelled0} OPTIONAL MATCH (b0)<-[e1:{label}]-(a) {spelled1} \
          WITH a, b, {kept}, coalesce(e0, e1) AS found",
         from_b.join(" ")
     )
 }
 
-/// Finds the edge `e` for a row of a join table, and keeps the variable `kept`.
-pub fn find_edge(model: &Model, table: &Table, kept: &str) -> String {
+/// Tells apart rows with the same ends, whose keys differ in a case or a padding that the parent ignores.
+fn where_spelled_as(table: &Table, edge: &str, row: &str) -> String {
+    let is_loose = |column| {
+        let mut forms = table.properties.iter().filter(|p| p.column == column);
+        forms.any(|p| matches!(p.form, Form::Lowercase | Form::Unpadded))
+    };
+    let key = table.properties[..table.key].iter().enumerate();
+    let loose = key.filter(|(_, p)| p.form == Form::Text && is_loose(p.column));
+    let equal = loose.map(|(cell, p)| format!("{edge}.{} = {row}[{cell}]", name(&p.name)));
+    let equal = join(equal, " AND ");
+    if equal.is_empty() { equal } else { format!("WHERE {equal}") }
+}
+
+/// Finds the edge `e` for a `row` of a join table, and keeps the variable `kept`, which that depends on.
+pub fn find_edge(model: &Model, table: &Table, kept: &str, row: &str) -> String {
     format!(
         "{} {} WITH {kept}, found AS e WHERE e IS NOT NULL",
         find_ends(model, table, "MATCH"),
-        find_between(table, kept)
+        find_between(table, kept, row)
     )
 }
 
@@ -202,7 +217,7 @@ pub fn write_join_row(model: &Model, table: &Table, width: usize, update: Option
             format!("MERGE {} {update}", cypher::keyed(table, &orphans)),
             format!(
                 "{} WITH r, a, b, found AS n {} WITH n, r WHERE n IS NOT NULL {update}",
-                find_between(table, "r"),
+                find_between(table, "r", "r"),
                 only_if("n IS NULL", &create)
             ),
         ),

@@ -47,7 +47,7 @@ impl Planner<'_> {
             let waiting = node("n", &table.orphan_label(), &leading(table, table.key), cells(0..));
             let ends = edges::find_ends(self.model, table, "OPTIONAL MATCH");
             finders = vec![
-                format!("{} WITH i, e AS n", edges::find_edge(self.model, table, "i")),
+                format!("{} WITH i, e AS n", edges::find_edge(self.model, table, "i", "$rows[i]")),
                 format!("MATCH {waiting} {ends} WITH i, n, a, b WHERE a IS NULL OR b IS NULL"),
             ];
         }
