@@ -124,6 +124,22 @@ fn a_refused_transaction_is_singled_out_of_its_batch() {
 }
 
 #[test]
+fn a_refusal_of_the_last_rows_of_a_copy_names_their_table() {
+    // One is inserted in SQL, the other in Cypher.
+    for column in ["text DEFAULT 'poison'", "text[] DEFAULT '{poison}'"] {
+        let (mut m, proxy) = Mirror::behind_proxy(NOTES);
+        proxy.always_on("poison", ProxyFault::Echo(500));
+        m.pg.run(&format!(
+            "CREATE TABLE a (id int PRIMARY KEY, body {column}); CREATE TABLE b (id int PRIMARY KEY);
+             INSERT INTO a VALUES (1); INSERT INTO b VALUES (1); SELECT ramal_mirror_schema('public')"
+        ));
+        m.halts("sink_failed|a|copy");
+        proxy.clear();
+        m.apply("SELECT ramal_resume()");
+    }
+}
+
+#[test]
 fn a_lost_slot_halts_and_a_new_one_never_resumes_past_the_gap() {
     let (mut m, proxy) = Mirror::behind_proxy(NOTES);
     m.cut_off(&proxy);

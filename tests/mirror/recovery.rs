@@ -319,10 +319,11 @@ fn verify_finds_damage_and_resync_mends_it() {
 #[test]
 fn verify_does_not_judge_a_key_that_comes_and_goes() {
     let (mut m, proxy) = Mirror::behind_proxy(
-        "CREATE TABLE t (id int, price numeric DEFAULT 1500, at timestamp DEFAULT '2020-01-10', PRIMARY KEY (id, price, at));
+        "CREATE TABLE t (id int, price numeric DEFAULT 1500, at timestamp DEFAULT '2020-01-10',
+             short float4 DEFAULT 0.1, long float8 DEFAULT 1e22, PRIMARY KEY (id, price, at, short, long));
          INSERT INTO t VALUES (1), (2)",
     );
-    m.graph.cypher("CREATE (:t {id: 3, price: 1, at: '2020-01-10T00:00:00'})");
+    m.graph.cypher("CREATE (:t {id: 3, price: 1, at: '2020-01-10T00:00:00', short: 1, long: 1})");
     // The graph has it when it is listed and when it is read, and the snapshot in between has not.
     let flipper = std::sync::Mutex::new(m.db.session());
     proxy.before_reply(move |request| {

@@ -171,6 +171,10 @@ fn every_type_round_trips_the_same_by_copy_and_by_stream() {
         let copied = stored(&m, "copied");
         assert!(copied.contains("\"returned\":150"));
         assert!(copied == stored(&m, "inserted") && copied == stored(&m, "updated"));
+        // So are many new rows of it in the stream.
+        m.apply(&format!(
+            "INSERT INTO plain SELECT id + 150 * i{scalars} FROM copied, generate_series(1, 7) i"
+        ));
         assert_eq!(m.verify(), [""; 0]);
         m.apply("SELECT ramal_resync('updated')");
         assert!(copied == stored(&m, "updated"));

@@ -94,7 +94,23 @@ fn decimal(text: &str) -> Option<(bool, String, i64)> {
 
 #[cfg(test)]
 mod tests {
-    use super::decimal;
+    use super::*;
+
+    #[test]
+    fn float_keys_share_an_outline_only_if_they_are_equal() {
+        for (scalar, sent, found, next) in [
+            (Scalar::Float4, "0.10000000149011612", "0.1", "0.10000001"),
+            (Scalar::Float8, "1e22", "1.0E22", "1.0000000000000002E22"),
+            (Scalar::Float8, "\"-0\"", "-0.0", "4.9E-324"),
+        ] {
+            let key =
+                Property { name: "id".into(), column: 0, sql_type: 0, scalar, form: Form::Native };
+            let [sent, found, next] =
+                [sent, found, next].map(|json| outline(&key, json.as_bytes()));
+            assert_eq!(sent, found);
+            assert_ne!(sent, next);
+        }
+    }
 
     #[test]
     fn decimals_are_equal_by_value_and_to_the_last_digit() {
