@@ -38,7 +38,7 @@ pub fn record(
 }
 
 /// A key's shadow has a flag only while all that has been said of the key has it.
-fn shadow(storage: &Storage, landed: Content, row: &[Value], flags: i64) {
+fn shadow(storage: &Storage, landed: Content, row: &[Value], flags: i32) {
     let mut shadows = storage.scan(Store::Shadows, View::now());
     let Some(known) =
         shadows.find(&storage.prefix(landed, row), |_| true).map(|known| storage.stored(known))

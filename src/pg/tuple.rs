@@ -85,9 +85,9 @@ impl Slot {
         unsafe { T::from_sql(self.get(position)) }.expect("a column that is not NULL")
     }
 
-    /// A `bigint` at this many bytes into a heap's row, read without taking the row apart.
+    /// What is at this offset in a heap's row, read without taking the row apart.
     #[inline]
-    pub fn bigint_at(self, offset: usize) -> i64 {
+    pub fn bytes_at<const COUNT: usize>(self, offset: usize) -> [u8; COUNT] {
         // SAFETY: the slot is checked to be a heap's, and the bytes to be within its tuple.
         unsafe {
             assert!((*self.0).tts_ops == &raw const pg_sys::TTSOpsBufferHeapTuple);
@@ -96,8 +96,8 @@ impl Slot {
                 .as_ref()
                 .expect("a stored row");
             let start = usize::from((*tuple.t_data).t_hoff) + offset;
-            assert!(start + size_of::<i64>() <= tuple.t_len as usize);
-            tuple.t_data.byte_add(start).cast::<i64>().read_unaligned()
+            assert!(start + COUNT <= tuple.t_len as usize);
+            tuple.t_data.byte_add(start).cast::<[u8; COUNT]>().read()
         }
     }
 

@@ -146,3 +146,30 @@ fn its_key_is_taken_though_the_branch_has_written_mains_row_meanwhile() {
         assert_eq!(stale_rows(&mut main), [r#"customer|{"id": 4}|taken|written"#], "{write}");
     }
 }
+
+#[test]
+fn its_first_update_adds_no_index_entry() {
+    let (_db, _main, mut branch) = shop("");
+    branch.run(&insert(4, 1));
+    branch.run("BEGIN; UPDATE customer SET credit = 2 WHERE id = 4");
+    let heap_only =
+        "SELECT n_tup_hot_upd FROM pg_stat_xact_all_tables WHERE relname LIKE 'customer%twin'";
+    assert_eq!(branch.number(heap_only), 1);
+}
+
+#[test]
+fn it_takes_the_place_of_a_deleted_row_whose_new_key_it_has() {
+    let (_db, mut main, mut branch) = shop(
+        "CREATE TABLE t (id int PRIMARY KEY, code text NOT NULL); INSERT INTO t VALUES (1, 'a');
+         CREATE TABLE u (LIKE t INCLUDING ALL);",
+    );
+    branch.run("DELETE FROM t; INSERT INTO t VALUES (2, 'a'); INSERT INTO u VALUES (3, 'b')");
+    for table in ["t", "u"] {
+        main.run(&format!(
+            "ALTER TABLE {table} DROP CONSTRAINT {table}_pkey, ADD PRIMARY KEY (code)"
+        ));
+    }
+    assert_eq!(stale_rows(&mut main), [""; 0]);
+    main.run("INSERT INTO u VALUES (4, 'b')");
+    assert_eq!(branch.rows("TABLE t UNION ALL TABLE u"), ["2|a", "3|b"]);
+}

@@ -57,6 +57,20 @@ fn a_transaction_that_runs_out_of_numbers_for_its_writes_is_refused() {
 }
 
 #[test]
+fn a_key_that_only_mains_index_can_hold_is_refused_and_leaves_nothing() {
+    let (_db, mut main, mut branch) = shop(
+        "CREATE TABLE t (id text PRIMARY KEY, n int);
+         INSERT INTO t SELECT left(string_agg(encode(sha512(g::text::bytea), 'base64'), ''), n), n
+         FROM generate_series(1, 40) g, generate_series(2684, 2685) n GROUP BY n;",
+    );
+    assert_eq!(branch.run("UPDATE t SET n = 0 WHERE n = 2684"), 1);
+    assert!(
+        branch.fails("54000", "DELETE FROM t WHERE n = 2685").message.starts_with("key_too_long")
+    );
+    main.run("REINDEX SCHEMA ramal_store");
+}
+
+#[test]
 fn a_table_of_more_than_8_tb_is_refused() {
     const SEGMENTS: u32 = 8192;
     let cluster = Cluster::new(&["autovacuum = off", "enable_seqscan = off", "jit = off"]);

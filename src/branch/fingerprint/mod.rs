@@ -60,7 +60,7 @@ fn keep_read(storage: &Storage, branch: &Rc<Branch>, row: &[Value]) {
 }
 
 /// Has the merge expect this row on main, or with the flag `ABSENT` no row of this key.
-pub fn keep(storage: &Storage, content: Content, flags: i64, row: &[Value]) {
+pub fn keep(storage: &Storage, content: Content, flags: i32, row: &[Value]) {
     touched::note(content, storage.table.oid(), Touch::Read);
     storage.insert(Store::Reads, Tag::new(content, flags), row);
 }

@@ -14,9 +14,9 @@ use crate::pg::tuple::{KeptRow, Row};
 use crate::pg::value::Value;
 use std::rc::Rc;
 
-const OLD: i64 = 0;
-const NEW: i64 = 1;
-const INPUT: i64 = 2;
+const OLD: i32 = 0;
+const NEW: i32 = 1;
+const INPUT: i32 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Outcome {
@@ -160,5 +160,5 @@ pub(super) fn write(
     {
         insert(NEW, new);
     }
-    insert(INPUT + outcome as i64, input);
+    insert(INPUT + outcome as i32, input);
 }

@@ -218,7 +218,7 @@ impl<'a> Table<'a> {
     }
 
     /// `reads` come with their flags.
-    fn examine(&mut self, reads: &[(i64, KeptRow)], shadow: Option<&Stored>, twin: Option<&Row>) {
+    fn examine(&mut self, reads: &[(i32, KeptRow)], shadow: Option<&Stored>, twin: Option<&Row>) {
         check_for_interrupts();
         let storage = self.storage;
         let touches = reads

@@ -4,6 +4,7 @@ use super::table::Table;
 use super::tid::Address;
 use super::write::old_row;
 use crate::branch::storage::{self, ANCHOR, Storage, Store, Tag};
+use crate::pg::column::Column;
 use crate::pg::shared::LightLocks;
 use crate::pg::tuple::{self, Tid, View};
 use crate::pg::value::Value;
@@ -45,6 +46,10 @@ fn add_anchor(table: &Table, storage: &Storage, row: &[Value]) -> Tid {
     let twin = storage.heap(Store::Twin);
     let stored = storage.pack(Store::Twin, Tag::new(table.content, ANCHOR), &storage.only_key(row));
     let (tuple, options) = (tuple::form(*twin.table, &stored), pg_sys::HEAP_INSERT_FROZEN as c_int);
+    // No rollback removes it, and every later build of the index would fail on it.
+    if !storage.key_columns().all(Column::is_by_value) {
+        twin.refuse_if_too_long(&stored);
+    }
     // SAFETY: the tuple has the twin's row type.
     let tid = unsafe {
         pg_sys::heap_insert(twin.table.raw(), tuple, 0, options, null_mut());

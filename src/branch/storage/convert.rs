@@ -4,8 +4,9 @@ use super::create::{
     create_key_indexes, declaration, drop_twin_indexes, for_each_store, without_statistics,
 };
 use super::layout::{self, Entry, Key};
-use super::{ABSENT, CONTENT, KIND, NUMBER, Storage, Store, Tag, is_anchor, is_created};
+use super::{ABSENT, CONTENT, CREATED, KIND, NUMBER, Storage, Store, Tag, is_anchor};
 use crate::branch::record::{Content, set_problem};
+use crate::branch::touched::{self, Touch};
 use crate::pg::column::Column;
 use crate::pg::ddl::{self, Expression, Retyping};
 use crate::pg::heap::{self, Scan};
@@ -242,7 +243,9 @@ pub fn change_key(table: Rel, entry: &mut Entry, key: Vec<String>) {
         .bind(keeps_rows)
         .rows(|row| row.get::<i64>(0));
     let number = || if keeps_rows { 0 } else { backend::random() };
-    rewrite(table, entry, &[Store::Twin], |_| Some(vec![(NUMBER, number().to_sql())]));
+    // Main may have a created row's new key, so that gets a shadow of its own.
+    let renewed = |_| Some(vec![(NUMBER, number().to_sql()), (CREATED, 0_i32.to_sql())]);
+    rewrite(table, entry, &[Store::Twin], renewed);
     backend::next_command();
     entry.key = key;
     spi::catalog("UPDATE ramal.storage SET key = $2 WHERE relation = $1")
@@ -253,6 +256,7 @@ pub fn change_key(table: Rel, entry: &mut Entry, key: Vec<String>) {
     let layout = Rc::new(layout::load(table, entry).expect("storage that matches its table"));
     let storage = Storage::new(Open::pin(table.oid()).expect("an open table"), layout);
     for content in contents_using(table.oid()) {
+        touched::note(content, table.oid(), Touch::Written);
         if !renew_shadows(&storage, content) {
             doubtful.push(content.0);
         }
@@ -276,7 +280,7 @@ fn renew_shadows(storage: &Storage, content: Content) -> bool {
     let mut shadows = storage.all(Store::Shadows, View::now(), content);
     let mut whole = true;
     while let Some(shadow) = shadows.forward() {
-        if shadow.read::<i64>(KIND) & ABSENT != 0 {
+        if shadow.read::<i32>(KIND) & ABSENT != 0 {
             storage.heap(Store::Shadows).delete(shadow.tid());
         } else {
             whole &= storage.key(&storage.unpack(shadow)).all(|value| value.is_some());
@@ -286,7 +290,7 @@ fn renew_shadows(storage: &Storage, content: Content) -> bool {
     while let Some(twin) = twins.forward() {
         let row = storage.unpack(twin);
         whole &= storage.key(&row).all(|value| value.is_some());
-        if !is_created(twin) && shadows.find(&storage.prefix(content, &row), |_| true).is_none() {
+        if shadows.find(&storage.prefix(content, &row), |_| true).is_none() {
             storage.insert(Store::Shadows, Tag::new(content, ABSENT), &storage.only_key(&row));
         }
     }

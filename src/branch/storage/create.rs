@@ -4,7 +4,7 @@
 //! survives its rollback. Only a table that this transaction has altered, or a lack of workers, has it done in place.
 
 use super::layout::{self, Entry, Found, Key, Layout};
-use super::{CREATED, LIVE, Store, convert};
+use super::{LIVE, Store, convert};
 use crate::branch::errors::unsupported;
 use crate::branch::{claim, schema};
 use crate::pg::backend::{self, Local, empty_map};
@@ -18,7 +18,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-const TAG: &str = r#""ramal$content" bigint, "ramal$txn" bigint, "ramal$number" bigint, "ramal$seq" integer, "ramal$step" integer, "ramal$kind" bigint"#;
+const TAG: &str = r#""ramal$content" bigint, "ramal$txn" bigint, "ramal$number" bigint, "ramal$seq" integer, "ramal$step" integer, "ramal$kind" integer, "ramal$created" integer"#;
 const MAX_COLUMNS: usize = 1500;
 
 /// The table's storage, if any branch has needed it, brought up to date.
@@ -225,7 +225,7 @@ fn create_twin_indexes(table: Rel, entry: &Entry, layout: &Layout) {
         patiently(|| {
             let name = format!("{}_{:08x}", entry.name(Store::Twin), backend::random() as u32);
             let template = format!(
-                r#"CREATE INDEX {name} ON t ("ramal$content") WHERE "ramal$kind" IN ({LIVE}, {CREATED})"#
+                r#"CREATE INDEX {name} ON t ("ramal$content") WHERE "ramal$kind" = {LIVE}"#
             );
             identity::as_owner(|| {
                 identity::sandboxed(table.owner(), || ddl::copy_index(index, twin, &template))

@@ -30,10 +30,10 @@ use std::rc::Rc;
 
 #[derive(Clone, Copy)]
 pub enum Store {
-    /// The branch's row versions, by key. Kinds: [`ANCHOR`], [`LIVE`], [`CREATED`], [`LANDED`]. One whose tag names a
-    /// transaction is also the log's entry for the write that made it, until another write replaces it.
+    /// The branch's row versions, by key. Kinds: [`ANCHOR`], [`LIVE`], [`LANDED`]. One whose tag names a transaction
+    /// is also the log's entry for the write that made it, until another write replaces it.
     Twin,
-    /// One row for each key written, but for [`CREATED`] rows. It hides main's row, and keeps it as it was.
+    /// One row for each key written, but for created rows. It hides main's row, and keeps it as it was.
     /// Flags: [`ABSENT`], [`NESTED`].
     Shadows,
     /// Main's rows as they were first read, by key. A revert also expects a row to be [`ABSENT`], with
@@ -48,17 +48,14 @@ impl Store {
 }
 
 /// A frozen row with only a key, which is locked, updated and deleted in place of main's row.
-pub const ANCHOR: i64 = 0;
-pub const LIVE: i64 = 1;
-/// A live row that was inserted under a key that main does not have. Until a write replaces it, it is also that
-/// key's shadow, with the flag [`ABSENT`].
-pub const CREATED: i64 = 4 | ABSENT;
+pub const ANCHOR: i32 = 0;
+pub const LIVE: i32 = 1;
 /// A row as a merge left it on main. No index but the key's has it.
-pub const LANDED: i64 = 2;
+pub const LANDED: i32 = 2;
 /// Main had no row with this key.
-pub const ABSENT: i64 = 1;
+pub const ABSENT: i32 = 1;
 /// A trigger or a cascade was the first to write this key.
-pub const NESTED: i64 = 2;
+pub const NESTED: i32 = 2;
 
 /// The columns that come before the table's own, in this order, with the row's number third.
 #[derive(Clone, Copy, Default)]
@@ -67,7 +64,10 @@ pub struct Tag {
     pub txn: i64,
     pub seq: i32,
     pub step: i32,
-    pub kind: i64,
+    pub kind: i32,
+    /// A live row that was inserted under a key that neither main nor the branch had. Until a write replaces it, it
+    /// is also that key's shadow. No index looks at this, so that such a write can be a heap-only update.
+    pub is_created: bool,
 }
 
 const CONTENT: usize = 0;
@@ -76,12 +76,13 @@ const NUMBER: usize = 2;
 const SEQ: usize = 3;
 const STEP: usize = 4;
 const KIND: usize = 5;
-pub const TAG_COLUMNS: usize = 6;
+const CREATED: usize = 6;
+pub const TAG_COLUMNS: usize = 7;
 /// No column of a tag is ever NULL.
 pub const TAG_BYTES: usize = 40;
 
 impl Tag {
-    pub fn new(content: Content, kind: i64) -> Self {
+    pub fn new(content: Content, kind: i32) -> Self {
         Self { content: content.0, kind, ..Self::default() }
     }
 
@@ -91,35 +92,30 @@ impl Tag {
     }
 
     pub fn of(stored: Slot) -> Self {
-        let kind = stored.read(KIND);
         Self {
             content: stored.read(CONTENT),
             txn: stored.read(TXN),
             seq: stored.read(SEQ),
             step: stored.read(STEP),
-            kind,
+            kind: stored.read(KIND),
+            is_created: stored.read::<i32>(CREATED) != 0,
         }
     }
 }
 
 #[inline]
 pub fn content_of(stored: Slot) -> Content {
-    Content(stored.bigint_at(0))
-}
-
-#[inline]
-fn kind_of(stored: Slot) -> i64 {
-    stored.bigint_at(TAG_BYTES - size_of::<i64>())
+    Content(i64::from_ne_bytes(stored.bytes_at(0)))
 }
 
 #[inline]
 pub fn is_anchor(stored: Slot) -> bool {
-    kind_of(stored) == ANCHOR
+    i32::from_ne_bytes(stored.bytes_at(TAG_BYTES - 8)) == ANCHOR
 }
 
 #[inline]
 pub fn is_created(stored: Slot) -> bool {
-    kind_of(stored) == CREATED
+    i32::from_ne_bytes(stored.bytes_at(TAG_BYTES - 4)) != 0
 }
 
 pub struct Storage {
@@ -248,6 +244,7 @@ impl Storage {
             tag.seq.to_sql(),
             tag.step.to_sql(),
             tag.kind.to_sql(),
+            i32::from(tag.is_created).to_sql(),
         ];
         stored[..TAG_COLUMNS].copy_from_slice(&tagged);
         self.layout.places.iter().for_each(|&(position, place)| stored[place] = row[position]);
@@ -358,6 +355,6 @@ pub struct Stored {
 impl Stored {
     /// For a shadow or a read: main's row at first touch.
     pub fn image(&self) -> Option<&Row> {
-        (self.tag.kind & ABSENT == 0).then_some(&self.row)
+        (!self.tag.is_created && self.tag.kind & ABSENT == 0).then_some(&self.row)
     }
 }

@@ -1,8 +1,8 @@
 //! The shadow of each key that a branch has written, whether it is in the shadows' store or a created row itself.
 //!
-//! A key can have both, if it was written before; then the one in the store counts.
+//! A key has two if the branch wrote main's later row while the created one was not yet committed.
 
-use super::{CREATED, Storage, Store, Stored, is_anchor, is_created};
+use super::{Storage, Store, Stored, is_anchor, is_created};
 use crate::branch::record::Content;
 use crate::pg::check_for_interrupts;
 use crate::pg::memory::Scratch;
@@ -18,9 +18,9 @@ pub enum ShadowId {
 
 impl Stored {
     pub fn shadow_id(&self) -> ShadowId {
-        match self.tag.kind {
-            CREATED => ShadowId::InTwin(self.tid),
-            _ => ShadowId::InStore(self.tid),
+        match self.tag.is_created {
+            true => ShadowId::InTwin(self.tid),
+            false => ShadowId::InStore(self.tid),
         }
     }
 }
@@ -38,10 +38,9 @@ impl Storage {
             let shadow = self.stored(slot);
             Some((shadow.shadow_id(), shadow.image().is_some()))
         };
-        self.heap(Store::Shadows).find_map(view, &prefix, describe).or_else(|| {
-            self.heap(Store::Twin)
-                .find_map(view, &prefix, |twin| is_created(twin).then(|| describe(twin))?)
-        })
+        let own = |twin| is_created(twin).then(|| describe(twin))?;
+        let own = self.heap(Store::Twin).find_map(view, &prefix, own);
+        own.or_else(|| self.heap(Store::Shadows).find_map(view, &prefix, describe))
     }
 
     /// Visits each key that the branch has written, in key order: its shadow, and the branch's row if it has one.
@@ -64,13 +63,14 @@ impl Storage {
             check_for_interrupts();
             let order = scratch.fresh(|| {
                 let order = match (&twin, &shadow) {
-                    (Some(twin), Some(shadow)) => self.compare_keys(&twin.row, &shadow.row),
+                    (Some(twin), Some(shadow)) => match self.compare_keys(&twin.row, &shadow.row) {
+                        Ordering::Equal if twin.tag.is_created => Ordering::Less,
+                        order => order,
+                    },
                     _ => twin.is_none().cmp(&shadow.is_none()),
                 };
                 match (order, &twin, &shadow) {
-                    (Ordering::Less, Some(own), _) if own.tag.kind == CREATED => {
-                        visit(own, Some(own))
-                    }
+                    (Ordering::Less, Some(own), _) if own.tag.is_created => visit(own, Some(own)),
                     // A deferrable key can be there twice until its transaction ends.
                     (Ordering::Less, ..) | (.., None) => {}
                     (_, twin, Some(shadow)) => {

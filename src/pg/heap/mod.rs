@@ -145,25 +145,41 @@ impl Heap {
         tid
     }
 
-    pub fn add_to_index(&self, row: &[Value], tid: Tid) {
+    fn entry_for(&self, row: &[Value]) -> ([Datum; MAX_KEYS], [bool; MAX_KEYS]) {
         let (mut datums, mut nulls) = ([Datum::null(); MAX_KEYS], [false; MAX_KEYS]);
         let definition = self.index.definition();
-        // SAFETY: the index is a btree on plain columns of the table.
-        unsafe {
-            for (place, &number) in
-                definition.indkey.values.as_slice(definition.indnatts as usize).iter().enumerate()
-            {
-                let value = row[number as usize - 1];
-                (datums[place], nulls[place]) = (value.unwrap_or(Datum::null()), value.is_none());
-            }
-            self.index.insert(
-                *self.table,
-                (datums.as_mut_ptr(), nulls.as_mut_ptr()),
-                tid,
-                IndexUniqueCheck::UNIQUE_CHECK_NO,
-                null_mut(),
-            );
+        // SAFETY: `indkey` has an item for each column, none of which is an expression.
+        let numbers = unsafe { definition.indkey.values.as_slice(definition.indnatts as usize) };
+        for (place, &number) in numbers.iter().enumerate() {
+            let value = row[number as usize - 1];
+            (datums[place], nulls[place]) = (value.unwrap_or(Datum::null()), value.is_none());
         }
+        (datums, nulls)
+    }
+
+    /// Raises as `add_to_index` would, before the row is in the heap.
+    pub fn refuse_if_too_long(&self, row: &[Value]) {
+        /// nbtree's `BTMaxItemSize`: three fit on a page.
+        const MAX_ENTRY: usize = (pg_sys::BLCKSZ as usize - 72) / 3 / 8 * 8;
+        const SIZE_BITS: u16 = 0x1fff;
+        let (mut datums, mut nulls) = self.entry_for(row);
+        // SAFETY: there is a value for each of the index's columns.
+        let entry = unsafe {
+            &*pg_sys::index_form_tuple(self.index.shape(), datums.as_mut_ptr(), nulls.as_mut_ptr())
+        };
+        if usize::from(entry.t_info & SIZE_BITS) > MAX_ENTRY {
+            Error::new(Code::LIMIT, "key_too_long: the row's key is too long for a branch")
+                .hint("A branch needs 8 bytes more in a btree entry. Change this row on main.")
+                .raise();
+        }
+    }
+
+    pub fn add_to_index(&self, row: &[Value], tid: Tid) {
+        let (mut datums, mut nulls) = self.entry_for(row);
+        let (entry, check) =
+            ((datums.as_mut_ptr(), nulls.as_mut_ptr()), IndexUniqueCheck::UNIQUE_CHECK_NO);
+        // SAFETY: there is a value for each of the index's columns.
+        unsafe { self.index.insert(*self.table, entry, tid, check, null_mut()) };
     }
 
     pub fn delete(&self, tid: Tid) {

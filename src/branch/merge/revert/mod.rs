@@ -148,7 +148,7 @@ fn expect_on_main(rows: &mut [Landed], revert: Content) {
         check_for_interrupts();
         let storage = row.storage.clone();
         let current = finder.find(&storage, row.subject()).map(|(_, current)| current);
-        let (flags, expected): (i64, Row) = match (&row.before, &row.after, &current) {
+        let (flags, expected): (i32, Row) = match (&row.before, &row.after, &current) {
             (Some(_), Some(after), Some(current)) => {
                 let mut expected = current.clone();
                 row.changed

@@ -5,7 +5,7 @@ use crate::branch::log::recorder;
 use crate::branch::overlay::steering;
 use crate::branch::overlay::table::LastWrite;
 use crate::branch::overlay::tid::Address;
-use crate::branch::storage::{CREATED, Tag};
+use crate::branch::storage::Tag;
 use crate::pg::tuple::Tid;
 use crate::pg::value::Value;
 use pgrx::pg_sys::{self, BulkInsertState, CommandId, Relation, TupleTableSlot};
@@ -96,7 +96,7 @@ impl Writer {
                 speculative: token.is_some(),
                 heap_only: false,
                 key_is_free: !has_key,
-                is_created: new.tag.kind == CREATED,
+                is_created: new.tag.is_created,
             };
             self.stored(slot, &new, last);
             if token.is_none() {
@@ -108,7 +108,7 @@ impl Writer {
     fn inserted(&self, tag: Tag, row: &[Value], last: LastWrite) {
         recorder::wrote(&self.storage, None, Some((tag, row)));
         if last.key_is_free {
-            shadow::new_key(self.table, &self.storage, tag.kind == CREATED, row);
+            shadow::new_key(self.table, &self.storage, tag.is_created, row);
         }
     }
 }

@@ -124,7 +124,7 @@ impl Writer {
         };
         let mut tag = recorder::tag_for(&self.storage, self.table.content, old, &row);
         if old.is_none() {
-            tag.kind = shadow::kind_for_insert(self.table, &self.storage, tag, &row);
+            tag.is_created = shadow::is_its_own(self.table, &self.storage, tag, &row);
         }
         let stored = self.storage.pack(Store::Twin, tag, &row);
         let tuple = tuple::form(*self.storage.heap(Store::Twin).table, &stored);
