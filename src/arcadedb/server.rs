@@ -28,13 +28,11 @@ pub struct Token {
 
 impl Client {
     /// The year and month of the release.
-    pub fn version(&self) -> Result<(u32, u32), Error> {
+    pub fn version(&self) -> Result<[u32; 3], Error> {
         let server: Value = self.send(Method::GET, "server?mode=basic", b"", None)?.parse()?;
-        let mut numbers = server["version"].as_str().unwrap_or_default().split('.').map(str::parse);
-        match (numbers.next(), numbers.next()) {
-            (Some(Ok(year)), Some(Ok(month))) => Ok((year, month)),
-            _ => Err(Error::Garbled),
-        }
+        let parts = server["version"].as_str().unwrap_or_default().split(['.', ' ', '-']);
+        let numbers: Vec<u32> = parts.take(3).map_while(|part| part.parse().ok()).collect();
+        numbers.try_into().map_err(|_| Error::Garbled)
     }
 
     pub fn database_exists(&self) -> Result<bool, Error> {

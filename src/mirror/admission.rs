@@ -15,8 +15,9 @@ use crate::arcadedb::{Client, Error};
 use crate::pg::{wal, worker};
 use std::time::Duration;
 
-/// The first release that says whether a session's commit took place.
-const OLDEST_ARCADEDB: (u32, u32) = (26, 10);
+/// Releases before 26.10 do not say whether a session's commit took place, and 26.10.1 refuses sound transactions
+/// for a duplicate key.
+const OLDEST_ARCADEDB: [u32; 3] = [26, 10, 2];
 
 /// A graph that has been reached and read, and not yet written to.
 pub struct Graph {

@@ -129,7 +129,7 @@ reasons! {
          Pass another label to ramal_mirror() or ramal_mirror_edge(), or empty the type; then call ramal_resume().";
     SinkNotDurable: Halt,
         "As ArcadeDB's root, run ALTER DATABASE `arcadedb.txWalFlush` 1; then call ramal_resume().";
-    SinkUnsupported: Halt, "Upgrade ArcadeDB to 26.10 or later, then call ramal_resume().";
+    SinkUnsupported: Halt, "Upgrade ArcadeDB to 26.10.2 or later, then call ramal_resume().";
     SinkDenied: Halt,
         "Check ramal.arcadedb_user and ramal.arcadedb_password, or ramal.arcadedb_token, and that the account may \
          create ramal.arcadedb_database or change its schema. Then call ramal_resume().";

@@ -288,7 +288,7 @@ fn records_that_ramal_did_not_write_are_never_overwritten() {
 fn an_old_or_unsynced_arcadedb_or_a_newer_checkpoint_halts() {
     let (mut m, proxy) = (Mirror::unmapped(NOTES), Proxy::to(&ArcadeEndpoint::shared()));
     m.set("ramal.arcadedb_url", &proxy.url);
-    proxy.always(ProxyFault::Rewrite("\"version\":\"", "\"version\":\"25.12."));
+    proxy.always(ProxyFault::Rewrite("\"version\":\"", "\"version\":\"26.10.1 "));
     m.pg.run("SELECT ramal_mirror('note')");
     m.halts("sink_unsupported|NULL|NULL");
 
