@@ -64,7 +64,7 @@ fn scans(report: &mut Report) {
         }
         report.compare(
             (name, "ms", AtMost(1.05)),
-            15,
+            41,
             || timed(&mut branch, sql, expected),
             || timed(&mut main, sql, expected),
         );
@@ -79,6 +79,13 @@ fn scans(report: &mut Report) {
         row,
         7,
         || timed(&mut branch, sum, "1000000|500000"),
+        || timed(&mut main, sum, "1000000|0"),
+    );
+    branch.run("INSERT INTO item SELECT -i, 0, 0 FROM generate_series(1, 1000) i");
+    report.compare(
+        ("The same with 1,000 new rows too", "ms", AtMost(3.0)),
+        7,
+        || timed(&mut branch, sum, "1001000|500000"),
         || timed(&mut main, sum, "1000000|0"),
     );
 }

@@ -2,7 +2,7 @@
 
 use crate::pgbench::{self, CLIENTS, Load};
 use crate::report::Target::{AtLeast, AtMost, Between};
-use crate::report::{Case, Report};
+use crate::report::{Case, Report, Target};
 use crate::support::{Cluster, Database, Server};
 
 pub const CASES: &[Case] = &[
@@ -92,6 +92,17 @@ fn point_selects(report: &mut Report) {
             || load.run(&db, "main"),
         );
     }
+    // No read can be stored at its commit for less.
+    let writing = Load::script(
+        "\\set aid random(1, 500000)\nSELECT abalance, pg_current_xact_id() FROM pgbench_accounts WHERE aid = :aid;",
+        load.transactions,
+    );
+    report.compare(
+        ("For scale: on main, with an empty commit record", "tx/s", Target::None),
+        ROUNDS,
+        || writing.run(&db, "main"),
+        || load.run(&db, "main"),
+    );
     let read = db.session().value(
         "SELECT format('SELECT count(*) FROM ramal_store.%s_reads', prefix) FROM ramal.storage",
     );

@@ -18,12 +18,12 @@ pub use layout::{Layout, forget};
 pub use shadows::ShadowId;
 
 use super::record::Content;
-use crate::pg::Oid;
 use crate::pg::column::Column;
 use crate::pg::heap::{self, Heap, Scan};
 use crate::pg::relation::{Lock, Open, Rel};
 use crate::pg::tuple::{OwnedSlot, Row, Slot, Tid, View};
 use crate::pg::value::{ToSql, Value};
+use crate::pg::{Oid, backend};
 use std::cell::{Cell, OnceCell, RefCell};
 use std::cmp::Ordering;
 use std::rc::Rc;
@@ -147,7 +147,8 @@ impl Storage {
         let mut storage = Self::provide(relation);
         let lock = if writes_twin { Lock::Write } else { Lock::Read };
         let twin = Open::new(storage.layout.heaps[Store::Twin as usize].0, lock);
-        let is_altered = twin.as_ref().is_some_and(|twin| twin.is_locked_by_me(Lock::Maintain));
+        let is_altered = backend::has_transaction_id()
+            && twin.as_ref().is_some_and(|twin| twin.is_locked_by_me(Lock::Maintain));
         storage.held.replace(twin);
         storage.writes_twin.set(writes_twin);
         // The lock may have waited for just such a change.
