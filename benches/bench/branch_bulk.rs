@@ -88,15 +88,6 @@ fn scans(report: &mut Report) {
         || timed(&mut branch, sum, "1001000|500000"),
         || timed(&mut main, sum, "1000000|0"),
     );
-    branch.run("SELECT ramal_discard('b'); SELECT ramal_begin('c')");
-    main.run("VACUUM");
-    branch.run("INSERT INTO item SELECT -i, 0, 1, md5(i::text) FROM generate_series(1, 500000) i");
-    report.compare(
-        ("Full scan with 500,000 new rows", "ms", AtMost(3.0)),
-        7,
-        || timed(&mut branch, sum, "1500000|500000"),
-        || timed(&mut main, sum, "1000000|0"),
-    );
 }
 
 fn large_update(report: &mut Report) {

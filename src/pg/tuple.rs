@@ -85,18 +85,19 @@ impl Slot {
         unsafe { T::from_sql(self.get(position)) }.expect("a column that is not NULL")
     }
 
-    /// The bytes of the columns of a heap's row, for reading it without taking it apart.
+    /// What is at this offset in a heap's row, read without taking the row apart.
     #[inline]
-    pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the slot is checked to be a heap's, whose tuple has its length.
+    pub fn bytes_at<const COUNT: usize>(self, offset: usize) -> [u8; COUNT] {
+        // SAFETY: the slot is checked to be a heap's, and the bytes to be within its tuple.
         unsafe {
             assert!((*self.0).tts_ops == &raw const pg_sys::TTSOpsBufferHeapTuple);
             let tuple = (*self.0.cast::<pg_sys::HeapTupleTableSlot>())
                 .tuple
                 .as_ref()
                 .expect("a stored row");
-            let whole = std::slice::from_raw_parts(tuple.t_data.cast(), tuple.t_len as usize);
-            &whole[(*tuple.t_data).t_hoff.into()..]
+            let start = usize::from((*tuple.t_data).t_hoff) + offset;
+            assert!(start + COUNT <= tuple.t_len as usize);
+            tuple.t_data.byte_add(start).cast::<[u8; COUNT]>().read()
         }
     }
 

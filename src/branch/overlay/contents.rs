@@ -8,7 +8,7 @@ use crate::pg::tuple::{Slot, View};
 use pgrx::pg_sys::ScanDirection;
 
 /// From this many of the branch's rows for each block, reading the whole heap is quicker than the index.
-pub const ROWS_PER_BLOCK: usize = 8;
+const ROWS_PER_BLOCK: usize = 8;
 /// With fewer rows, it is not worth asking for the heap's size.
 const FEWEST_FOR_WHOLE: usize = 128;
 

@@ -12,12 +12,10 @@ mod create;
 pub mod follow;
 mod layout;
 mod shadows;
-mod tag;
 
 pub use create::{is_maintaining, is_running_own_ddl, maintain};
 pub use layout::{Layout, forget};
 pub use shadows::ShadowId;
-pub use tag::*;
 
 use super::record::Content;
 use crate::pg::column::Column;
@@ -47,6 +45,77 @@ pub enum Store {
 
 impl Store {
     pub const ALL: [Self; 4] = [Self::Twin, Self::Shadows, Self::Reads, Self::Log];
+}
+
+/// A frozen row with only a key, which is locked, updated and deleted in place of main's row.
+pub const ANCHOR: i32 = 0;
+pub const LIVE: i32 = 1;
+/// A row as a merge left it on main. No index but the key's has it.
+pub const LANDED: i32 = 2;
+/// Main had no row with this key.
+pub const ABSENT: i32 = 1;
+/// A trigger or a cascade was the first to write this key.
+pub const NESTED: i32 = 2;
+
+/// The columns that come before the table's own, in this order, with the row's number third.
+#[derive(Clone, Copy, Default)]
+pub struct Tag {
+    pub content: i64,
+    pub txn: i64,
+    pub seq: i32,
+    pub step: i32,
+    pub kind: i32,
+    /// A live row that was inserted under a key that neither main nor the branch had. Until a write replaces it, it
+    /// is also that key's shadow. No index looks at this, so that such a write can be a heap-only update.
+    pub is_created: bool,
+}
+
+const CONTENT: usize = 0;
+const TXN: usize = 1;
+const NUMBER: usize = 2;
+const SEQ: usize = 3;
+const STEP: usize = 4;
+const KIND: usize = 5;
+const CREATED: usize = 6;
+pub const TAG_COLUMNS: usize = 7;
+/// No column of a tag is ever NULL.
+pub const TAG_BYTES: usize = 40;
+
+impl Tag {
+    pub fn new(content: Content, kind: i32) -> Self {
+        Self { content: content.0, kind, ..Self::default() }
+    }
+
+    /// For a row of the twin.
+    pub fn is_entry(self) -> bool {
+        self.txn != 0
+    }
+
+    pub fn of(stored: Slot) -> Self {
+        Self {
+            content: stored.read(CONTENT),
+            txn: stored.read(TXN),
+            seq: stored.read(SEQ),
+            step: stored.read(STEP),
+            kind: stored.read(KIND),
+            is_created: stored.read::<i32>(CREATED) != 0,
+        }
+    }
+}
+
+#[inline]
+pub fn content_of(stored: Slot) -> Content {
+    Content(i64::from_ne_bytes(stored.bytes_at(0)))
+}
+
+#[inline]
+pub fn is_anchor(stored: Slot) -> bool {
+    i32::from_ne_bytes(stored.bytes_at(TAG_BYTES - 8)) == ANCHOR
+}
+
+#[inline]
+pub fn is_created(stored: Slot) -> bool {
+    i32::from_ne_bytes(stored.bytes_at(TAG_BYTES - 4)) != 0
 }
 
 pub struct Storage {

@@ -2,17 +2,14 @@
 
 mod key_scan;
 mod keys;
-mod prefetch;
 mod probe;
 mod scan;
-mod sift;
 mod whole_scan;
 
 pub use key_scan::KeyScan;
 pub use keys::{compare_keys, scan_key, set_argument};
 pub use probe::may_have;
 pub use scan::Scan;
-pub use sift::sift;
 pub use whole_scan::WholeScan;
 
 use super::relation::{Lock, Open, Rel};

@@ -1,6 +1,5 @@
 //! Scans of a heap from end to end.
 
-use super::prefetch::{CACHE_LINE, addresses_of, prefetch};
 use crate::pg::relation::Rel;
 use crate::pg::tuple::{OwnedSlot, Slot, View};
 use pgrx::pg_sys::{self, ScanDirection};
@@ -10,7 +9,6 @@ use std::ptr::null_mut;
 /// A sequential scan that always starts at the first block. It owns no Rust memory.
 pub struct WholeScan {
     scan: pg_sys::TableScanDesc,
-    table: Rel,
     slot: OwnedSlot,
     /// The blocks that have yet to be prefetched, and the addresses that are left of the one before them.
     blocks_ahead: Range<u32>,
@@ -25,7 +23,6 @@ impl WholeScan {
         };
         Self {
             scan,
-            table,
             slot: OwnedSlot::new(table),
             blocks_ahead: 0..table.blocks(),
             bytes_ahead: 0..0,
@@ -62,12 +59,40 @@ impl WholeScan {
         if block + 1 >= self.blocks_ahead.start {
             self.blocks_ahead.start = block + 1;
             self.bytes_ahead =
-                self.blocks_ahead.next().map_or(0..0, |next| addresses_of(self.table, next));
+                self.blocks_ahead.next().map_or(0..0, |next| self.addresses_of(next));
         }
         let Range { start, end } = self.bytes_ahead;
         self.bytes_ahead.start = end.min(start + BYTES_PER_ROW);
-        prefetch(start..self.bytes_ahead.start);
+        (start..self.bytes_ahead.start).step_by(CACHE_LINE).for_each(prefetch);
     }
+
+    /// Where a block is in shared memory just now, if it is.
+    fn addresses_of(&self, block: u32) -> Range<usize> {
+        // SAFETY: the block exists.
+        unsafe {
+            let fork = pg_sys::ForkNumber::MAIN_FORKNUM;
+            match pg_sys::PrefetchBuffer((*self.scan).rs_rd, fork, block).recent_buffer {
+                ..=0 => 0..0,
+                buffer => {
+                    let start = pg_sys::BufferGetPage(buffer).addr();
+                    start..start + pg_sys::BLCKSZ as usize
+                }
+            }
+        }
+    }
+}
+
+const CACHE_LINE: usize = 64;
+
+#[inline]
+fn prefetch(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a hint, which reads nothing and cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address as *const i8, std::arch::x86_64::_MM_HINT_T1);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }
 
 impl Drop for WholeScan {

@@ -2,15 +2,13 @@
 
 use super::keys::Keys;
 use super::{is_shadow, stores_with};
-use crate::branch::overlay::contents::{Contents, ROWS_PER_BLOCK};
+use crate::branch::overlay::contents::Contents;
 use crate::branch::record::Content;
-use crate::branch::storage::{Storage, Store, TagBytes};
+use crate::branch::storage::{Storage, Store};
 use crate::branch::touched::Touches;
 use crate::pg::tuple::View;
-use crate::pg::{check_for_interrupts, heap};
 use arrayvec::ArrayVec;
 use pgrx::pg_sys::ScanDirection::ForwardScanDirection;
-use std::ops::Range;
 
 /// Owns no Rust memory.
 pub struct Loader {
@@ -19,8 +17,6 @@ pub struct Loader {
     /// The last is being read.
     stores: ArrayVec<Store, 2>,
     rows: Option<Contents>,
-    /// Beside a large update, few of the twin's rows are created ones.
-    blocks_to_sift: Range<u32>,
     count: usize,
     enough_for_whole: usize,
 }
@@ -28,15 +24,7 @@ pub struct Loader {
 impl Loader {
     pub fn new(content: Content, view: View, touches: Touches) -> Self {
         let stores = stores_with(touches).collect();
-        Self {
-            content,
-            view,
-            stores,
-            rows: None,
-            blocks_to_sift: 0..0,
-            count: 0,
-            enough_for_whole: 0,
-        }
+        Self { content, view, stores, rows: None, count: 0, enough_for_whole: 0 }
     }
 
     /// Reads up to this many rows, and says whether it has come to the end.
@@ -46,17 +34,9 @@ impl Loader {
     pub unsafe fn read(&mut self, storage: &Storage, keys: &mut Keys, mut allowed: usize) -> bool {
         while let Some(&store) = self.stores.last() {
             self.choose_way(storage, store);
-            while !self.blocks_to_sift.is_empty() {
-                self.sift(storage, keys);
-                allowed = allowed.saturating_sub(ROWS_PER_BLOCK);
-                if allowed == 0 {
-                    return false;
-                }
-            }
+            let rows = self.rows.as_mut().expect("a way to read the store");
             // SAFETY: the caller's promise.
-            while let Some(row) =
-                self.rows.as_mut().and_then(|rows| unsafe { rows.step(ForwardScanDirection) })
-            {
+            while let Some(row) = unsafe { rows.step(ForwardScanDirection) } {
                 if is_shadow(store, row) {
                     keys.add(row, &storage.layout.stored_key);
                 }
@@ -78,32 +58,11 @@ impl Loader {
         }
         self.enough_for_whole = Contents::enough_for_whole(storage, store, self.count);
         let whole = self.count >= self.enough_for_whole;
-        let sifts = whole && matches!(store, Store::Twin);
         if whole || self.rows.is_none() {
-            self.rows =
-                (!sifts).then(|| Contents::new(storage, store, self.view, self.content, whole));
+            self.rows = Some(Contents::new(storage, store, self.view, self.content, whole));
         }
         if whole {
             self.enough_for_whole = usize::MAX;
         }
-        if sifts {
-            self.blocks_to_sift = 0..storage.heap(store).table.blocks();
-        }
-    }
-
-    fn sift(&mut self, storage: &Storage, keys: &mut Keys) {
-        check_for_interrupts();
-        let is_wanted = |row: &[u8]| {
-            let tag = TagBytes::of(row);
-            tag.is_created() && tag.content() == self.content
-        };
-        let add = |row| keys.add(row, &storage.layout.stored_key);
-        heap::sift(
-            *storage.heap(Store::Twin).table,
-            &mut self.blocks_to_sift,
-            self.view,
-            is_wanted,
-            add,
-        );
     }
 }

@@ -52,7 +52,7 @@ impl Pace {
 const MAX_ENTRIES: usize = 3 << 20;
 
 /// The stores that can have a shadow. The twin is first, so that no reader misses one that is just moving out of it.
-fn stores_with(touches: Touches) -> impl DoubleEndedIterator<Item = Store> {
+fn stores_with(touches: Touches) -> impl Iterator<Item = Store> {
     let all = [(Store::Twin, Touch::Created), (Store::Shadows, Touch::Written)];
     all.into_iter().filter(move |&(_, touch)| touches.has(touch)).map(|(store, _)| store)
 }
@@ -122,10 +122,7 @@ impl Hider {
             return probe_dirty(storage, &prefix, view);
         }
         let touches = self.touches(view);
-        let (mut stores, has) =
-            (stores_with(touches), |store| has_shadow(storage, store, &prefix, view));
-        // Nothing moves under a snapshot, and a changed row is quicker to find among the shadows.
-        let found = if view.is_mvcc() { stores.rev().any(has) } else { stores.any(has) };
+        let found = stores_with(touches).any(|store| has_shadow(storage, store, &prefix, view));
         self.probes = self.probes.saturating_add(1);
         if self.pace.is_time_to_load(self.probes, view) {
             memory::within(self.context, || self.load_some(storage, view, touches));
