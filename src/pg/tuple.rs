@@ -123,6 +123,16 @@ impl Slot {
         unsafe { pg_sys::TransactionIdIsCurrentTransactionId(self.writer()) }
     }
 
+    /// For the row of a heap, whatever became of that transaction.
+    pub fn was_locked_or_replaced(self) -> bool {
+        // SAFETY: a heap's slot holds a heap tuple.
+        unsafe {
+            let header =
+                (*pg_sys::ExecFetchSlotHeapTuple(self.0, false, std::ptr::null_mut())).t_data;
+            (*header).t_choice.t_heap.t_xmax != pg_sys::InvalidTransactionId
+        }
+    }
+
     /// The transaction that wrote the row of a heap.
     pub fn writer(self) -> pg_sys::TransactionId {
         // SAFETY: a heap's slot holds a heap tuple.

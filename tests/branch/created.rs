@@ -144,6 +144,8 @@ fn its_key_is_taken_though_the_branch_has_written_mains_row_meanwhile() {
         branch.run("COMMIT");
         other.run("COMMIT");
         assert_eq!(stale_rows(&mut main), [r#"customer|{"id": 4}|taken|written"#], "{write}");
+        main.run("DELETE FROM customer WHERE id = 4");
+        main.fails("RM003", "SELECT ramal_merge('b', on_stale => 'merge')");
     }
 }
 

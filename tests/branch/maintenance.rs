@@ -113,3 +113,18 @@ fn a_merge_finds_its_rows_when_the_index_on_their_key_is_swapped_meanwhile() {
     reindex.succeeds();
     assert_eq!(main.value("SELECT what FROM audit"), "new");
 }
+
+#[test]
+fn an_anchor_that_an_error_left_behind_lets_no_row_be_updated_twice() {
+    let (db, mut main, mut branch) = shop("");
+    let update = "UPDATE customer SET credit = credit + 1 WHERE id = 1";
+    branch.run("SET ramal.faults = 'anchor_before_index=error'");
+    branch.fails("XX000", update);
+    let mut late = db.session();
+    late.run("SELECT ramal_checkout('b')");
+    late.run("BEGIN ISOLATION LEVEL REPEATABLE READ; TABLE audit");
+    branch.run(&format!("RESET ramal.faults; {update}"));
+    let index = index_of(&mut main, "twin");
+    main.run(&format!("REINDEX INDEX {index}"));
+    late.fails("40001", update);
+}

@@ -256,7 +256,12 @@ impl<'a> Table<'a> {
                 twin.filter(|_| !was_there).map_or(first, |twin| twin),
             ),
             reason,
-            shadow: shadow.map(Stored::shadow_id),
+            // Of a key's two shadows, the one that its history is kept under.
+            shadow: shadow
+                .and_then(|_| {
+                    storage.shadow_of(self.check.content, self.check.snapshot.view(), first)
+                })
+                .map(|(id, _)| id),
             main_changed,
             branch_changed: twin.map(|twin| {
                 storage.differences(first, twin).map(|column| column.position).collect()

@@ -5,6 +5,7 @@ use super::tid::Address;
 use super::write::old_row;
 use crate::branch::storage::{self, ANCHOR, Storage, Store, Tag};
 use crate::pg::column::Column;
+use crate::pg::faults;
 use crate::pg::shared::LightLocks;
 use crate::pg::tuple::{self, Tid, View};
 use crate::pg::value::Value;
@@ -20,12 +21,15 @@ pub fn reserve() {
     MAKING.reserve();
 }
 
+/// An error can leave an anchor without its index entry, which a REINDEX then gives it. So one that is in use wins.
 fn find_anchor(table: &Table, storage: &Storage, row: &[Value]) -> Option<Tid> {
-    storage.heap(Store::Twin).find_map(
-        View::any_version(),
-        &storage.prefix(table.content, row),
-        |stored| storage::is_anchor(stored).then(|| stored.tid()),
-    )
+    let (prefix, mut unused) = (storage.prefix(table.content, row), None);
+    let used = storage.heap(Store::Twin).find_map(View::any_version(), &prefix, |stored| {
+        let anchor = storage::is_anchor(stored).then(|| stored.tid())?;
+        unused.get_or_insert(anchor);
+        stored.was_locked_or_replaced().then_some(anchor)
+    });
+    used.or(unused)
 }
 
 pub fn existing(table: &Table, storage: &Storage, on_main: Tid) -> Option<Tid> {
@@ -55,6 +59,7 @@ fn add_anchor(table: &Table, storage: &Storage, row: &[Value]) -> Tid {
         pg_sys::heap_insert(twin.table.raw(), tuple, 0, options, null_mut());
         (*tuple).t_self.into()
     };
+    faults::point("anchor_before_index");
     twin.add_to_index(&stored, tid);
     tid
 }

@@ -33,7 +33,7 @@ pub enum Store {
     /// The branch's row versions, by key. Kinds: [`ANCHOR`], [`LIVE`], [`LANDED`]. One whose tag names a transaction
     /// is also the log's entry for the write that made it, until another write replaces it.
     Twin,
-    /// One row for each key written, but for created rows. It hides main's row, and keeps it as it was.
+    /// A row for each key written, but for created rows. It hides main's row, and keeps it as it was.
     /// Flags: [`ABSENT`], [`NESTED`].
     Shadows,
     /// Main's rows as they were first read, by key. A revert also expects a row to be [`ABSENT`], with

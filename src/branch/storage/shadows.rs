@@ -1,6 +1,6 @@
 //! The shadow of each key that a branch has written, whether it is in the shadows' store or a created row itself.
 //!
-//! A key has two if the branch wrote main's later row while the created one was not yet committed.
+//! A key can have two if two transactions wrote it at once, one of them creating it.
 
 use super::{Storage, Store, Stored, is_anchor, is_created};
 use crate::branch::record::Content;
@@ -17,7 +17,7 @@ pub enum ShadowId {
 }
 
 impl Stored {
-    pub fn shadow_id(&self) -> ShadowId {
+    fn shadow_id(&self) -> ShadowId {
         match self.tag.is_created {
             true => ShadowId::InTwin(self.tid),
             false => ShadowId::InStore(self.tid),
