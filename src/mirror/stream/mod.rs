@@ -135,7 +135,9 @@ impl<'a> Stream<'a> {
             if self.intake.sink.is_idle()? {
                 self.reader.confirm(self.intake.sink.durable());
                 self.reader.write_restart_point_if_due();
-                if let Some(run) = caught_up.take_if(|_| self.intake.sink.durable() >= backlog) {
+                // The checkpoint lags where the backlog ends in WAL that holds nothing for the graph.
+                let has_all = !self.intake.has_unsent() || self.intake.sink.durable() >= backlog;
+                if let Some(run) = caught_up.take_if(|_| has_all) {
                     run(self.intake.sink);
                 }
                 let is_insisted = ticket > served && self.post.insisted() > insisted;
