@@ -96,7 +96,18 @@ impl Hider {
                 true => {}
             }
         }
-        storage.has_key() && self.look_up(storage, row, view)
+        if !storage.has_key() {
+            return false;
+        }
+        let (hides, probed) = self.look_up(storage, row, view);
+        // Not in `look_up`, whose values an error in the loading would never drop.
+        if let Some(touches) = probed {
+            self.probes = self.probes.saturating_add(1);
+            if self.pace.is_time_to_load(self.probes, view) {
+                memory::within(self.context, || self.load_some(storage, view, touches));
+            }
+        }
+        hides
     }
 
     /// How many shadows it has come to know of.
@@ -105,30 +116,27 @@ impl Hider {
         unsafe { self.keys.as_ref() }.map_or(self.summarized, |keys| keys.count)
     }
 
-    fn look_up(&mut self, storage: &Storage, row: Slot, view: View) -> bool {
+    /// With the touches that it went by, if it took a probe that pays for loading.
+    fn look_up(&mut self, storage: &Storage, row: Slot, view: View) -> (bool, Option<Touches>) {
         // SAFETY: the snapshot is live.
         let kind = unsafe { (*view.raw()).snapshot_type };
         if kind == SnapshotType::SNAPSHOT_ANY {
-            return false;
+            return (false, None);
         }
         let summary = self.table.summary(storage);
         if let Some((hides, count)) = summary.hides(row, view) {
             self.summarized = count;
-            return hides;
+            return (hides, None);
         }
         let key = storage.layout.key.iter().map(|&position| row.get(position));
         let prefix: Row = std::iter::once(self.table.content.to_sql()).chain(key).collect();
         if kind == SnapshotType::SNAPSHOT_DIRTY {
-            return probe_dirty(storage, &prefix, view);
+            return (probe_dirty(storage, &prefix, view), None);
         }
         let touches = self.touches(view);
         let found = stores_with(touches).any(|store| has_shadow(storage, store, &prefix, view));
-        self.probes = self.probes.saturating_add(1);
-        if self.pace.is_time_to_load(self.probes, view) {
-            memory::within(self.context, || self.load_some(storage, view, touches));
-        }
         summary.note_probe(storage, view);
-        found
+        (found, Some(touches))
     }
 
     fn touches(&mut self, view: View) -> Touches {
