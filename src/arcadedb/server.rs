@@ -27,7 +27,7 @@ pub struct Token {
 }
 
 impl Client {
-    /// The year and month of the release.
+    /// The year, month and patch of the release.
     pub fn version(&self) -> Result<[u32; 3], Error> {
         let server: Value = self.send(Method::GET, "server?mode=basic", b"", None)?.parse()?;
         let parts = server["version"].as_str().unwrap_or_default().split(['.', ' ', '-']);

@@ -125,22 +125,19 @@ impl Slot {
 
     /// For the row of a heap, whatever became of that transaction.
     pub fn was_locked_or_replaced(self) -> bool {
-        // SAFETY: a heap's slot holds a heap tuple.
-        unsafe {
-            let header =
-                (*pg_sys::ExecFetchSlotHeapTuple(self.0, false, std::ptr::null_mut())).t_data;
-            (*header).t_choice.t_heap.t_xmax != pg_sys::InvalidTransactionId
-        }
+        // SAFETY: a stored row's header has its transactions.
+        unsafe { (*self.header()).t_choice.t_heap.t_xmax != pg_sys::InvalidTransactionId }
     }
 
     /// The transaction that wrote the row of a heap.
     pub fn writer(self) -> pg_sys::TransactionId {
+        // SAFETY: the header lives as long as the slot's row.
+        unsafe { pg_sys::htup::HeapTupleHeaderGetXmin(self.header()) }
+    }
+
+    fn header(self) -> pg_sys::HeapTupleHeader {
         // SAFETY: a heap's slot holds a heap tuple.
-        unsafe {
-            pg_sys::htup::HeapTupleHeaderGetXmin(
-                (*pg_sys::ExecFetchSlotHeapTuple(self.0, false, std::ptr::null_mut())).t_data,
-            )
-        }
+        unsafe { (*pg_sys::ExecFetchSlotHeapTuple(self.0, false, std::ptr::null_mut())).t_data }
     }
 }
 
