@@ -22,13 +22,19 @@ short_hash() { printf %s "$1" | sha256sum | cut -c1-8; }
 
 new_password() { od -An -N16 -tx1 /dev/urandom | tr -d ' \n'; }
 
-# Below the ephemeral range, so that no client takes the port while its server restarts.
+# Below the ephemeral range, so that no client takes the port while its server restarts. Ports are given out in turn,
+# as one that a starting or stopped server has been promised looks free.
 free_port() {
-    local port
-    while port=$((20000 + SRANDOM % 12000)); do
-        grep -qs ":$(printf %04X "$port") " /proc/net/tcp /proc/net/tcp6 || break
-    done
-    echo "$port"
+    local port last=$STATE/last-port
+    make_state_directory
+    {
+        flock 9
+        read -r port <&9 || port=$((20000 + SRANDOM % 12000))
+        while port=$((20000 + (port - 19999) % 12000)); do
+            grep -qs ":$(printf %04X "$port") " /proc/net/tcp /proc/net/tcp6 || break
+        done
+        echo "$port" | tee "$last"
+    } 9<>"$last"
 }
 
 make_state_directory() {

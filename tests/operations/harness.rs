@@ -1,6 +1,8 @@
 //! The harness does to the servers what the other tests rely on.
 
-use crate::support::{ArcadeDb, Cluster, Database};
+use std::collections::HashSet;
+
+use crate::support::{ArcadeDb, Cluster, Database, free_port};
 
 #[test]
 fn a_statement_is_seen_to_block_only_when_it_does() {
@@ -35,4 +37,12 @@ fn a_killed_arcadedb_returns_at_its_address() {
     assert!(crate::support::within(std::time::Duration::from_secs(5), || !listens()));
     arcadedb.start();
     assert!(listens());
+}
+
+#[test]
+fn servers_that_start_at_once_get_different_ports() {
+    let draw = || std::thread::spawn(|| [(); 100].map(|()| free_port()));
+    let ports: HashSet<u16> =
+        [(); 4].map(|()| draw()).into_iter().flat_map(|drawn| drawn.join().unwrap()).collect();
+    assert_eq!(ports.len(), 400);
 }

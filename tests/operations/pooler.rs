@@ -1,10 +1,9 @@
 //! Behind PgBouncer in transaction mode, where clients take turns on one server connection.
 
-use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
-use crate::support::{Database, Server, Session, eventually, scratch_directory};
+use crate::support::{Database, Server, Session, eventually, free_port, scratch_directory};
 
 struct Pooler {
     process: Child,
@@ -13,7 +12,7 @@ struct Pooler {
 
 impl Pooler {
     fn start(db: &Database) -> Self {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let port = free_port();
         let directory = scratch_directory();
         std::fs::write(directory.join("users"), format!(r#""postgres" "{}""#, db.server.password))
             .unwrap();

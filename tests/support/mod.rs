@@ -22,8 +22,8 @@ pub use cluster::Cluster;
 pub use database::{Database, Role};
 pub use graph::Graph;
 pub use process::{
-    copy_directory, output, pause_worker, peak_memory_during, private_memory, private_path,
-    sandbox, scratch_directory, signal, skip,
+    copy_directory, free_port, output, pause_worker, peak_memory_during, private_memory,
+    private_path, sandbox, scratch_directory, signal, skip,
 };
 pub use proxy::{Proxy, ProxyFault};
 pub use random::{Rng, for_each_seed, for_seeds_side_by_side, soaking};

@@ -43,6 +43,13 @@ pub fn script(name: &str) -> Command {
     Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts").join(name))
 }
 
+/// A port that no other server of any sandbox has, or is about to take.
+pub fn free_port() -> u16 {
+    let mut shell = Command::new("bash");
+    shell.args(["-c", "source scripts/lib/common.sh; free_port"]);
+    output(shell.current_dir(env!("CARGO_MANIFEST_DIR"))).trim().parse().unwrap()
+}
+
 /// Runs a program that must succeed, and returns its standard output.
 #[track_caller]
 pub fn output(command: &mut Command) -> String {
