@@ -1,6 +1,6 @@
 //! The connection: commands, queries and sessions.
 
-use super::{Body, Error, Outstanding, Refusal};
+use super::{Body, Error, Outstanding};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -70,11 +70,7 @@ impl Reply {
             truncated: bool,
         }
         let rows: Rows<T> = self.parse()?;
-        if rows.truncated {
-            Err(Error::Refused(Refusal { status: 413, ..Refusal::default() }))
-        } else {
-            Ok(rows.result)
-        }
+        if rows.truncated { Err(Error::of_reply(413, b"")) } else { Ok(rows.result) }
     }
 }
 
@@ -225,12 +221,12 @@ impl Client {
         let (head, content) = self.agent.run(request)?.into_parts();
         let body = match content.into_with_config().limit(MAX_REPLY_BYTES).read_to_vec() {
             Err(ureq::Error::BodyExceedsLimit(_)) => {
-                return Err(Error::Refused(Refusal::read(413, b"")));
+                return Err(Error::of_reply(413, b""));
             }
             body => body?,
         };
         if !head.status.is_success() {
-            return Err(Error::Refused(Refusal::read(head.status.as_u16(), &body)));
+            return Err(Error::of_reply(head.status.as_u16(), &body));
         }
         Ok(Reply { headers: head.headers, body })
     }

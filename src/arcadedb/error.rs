@@ -19,6 +19,9 @@ pub enum Error {
     Garbled,
     #[error("the session expired")]
     SessionExpired,
+    /// For a while after wrong passwords, whoever sent them. It says nothing of this one.
+    #[error("the account is locked")]
+    LockedOut,
     #[error("{0}")]
     Refused(Refusal),
 }
@@ -35,8 +38,7 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    pub(super) fn read(status: u16, body: &[u8]) -> Self {
-        let reply: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+    fn read(status: u16, reply: &serde_json::Value) -> Self {
         let field = |name: &str| reply[name].as_str().unwrap_or_default();
         let class = field("exception").rsplit_once('.').map(|(_, class)| class).filter(|class| {
             (class.ends_with("Exception") || class.ends_with("Error"))
@@ -82,6 +84,15 @@ impl std::fmt::Display for Refusal {
 }
 
 impl Error {
+    pub(super) fn of_reply(status: u16, body: &[u8]) -> Self {
+        let reply: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+        let refusal = Refusal::read(status, &reply);
+        let detail = reply["detail"].as_str().unwrap_or_default();
+        let is_lockout = &refusal.exception == "ServerSecurityException"
+            && detail.starts_with("Too many failed authentication attempts");
+        if is_lockout { Self::LockedOut } else { Self::Refused(refusal) }
+    }
+
     pub fn status(&self) -> Option<u16> {
         match self {
             Self::Refused(refusal) => Some(refusal.status),
@@ -93,7 +104,11 @@ impl Error {
     pub fn is_passing(&self) -> bool {
         match self {
             Self::BadUrl | Self::BadCaFile | Self::Untrusted => false,
-            Self::Unreachable | Self::Timeout | Self::Garbled | Self::SessionExpired => true,
+            Self::Unreachable
+            | Self::Timeout
+            | Self::Garbled
+            | Self::SessionExpired
+            | Self::LockedOut => true,
             Self::Refused(Refusal { status: 401 | 403 | 413, .. }) => false,
             // 404 is an expired session or a dropped database.
             Self::Refused(Refusal { status: 404 | 408 | 429 | 502..=504, .. }) => true,
@@ -123,7 +138,7 @@ mod tests {
         let body = br#"{"error": "secret", "detail": "secret", "exceptionArgs": "secret", "requestId": "ab-1",
             "exception": "com.arcadedb.exception.DuplicatedKeyException"}"#;
         assert_eq!(
-            Refusal::read(409, body).to_string(),
+            Error::of_reply(409, body).to_string(),
             "HTTP 409, DuplicatedKeyException, request ab-1"
         );
     }
@@ -131,7 +146,7 @@ mod tests {
     #[test]
     fn fields_that_hold_something_else_are_dropped() {
         let body = br#"{"exception": "key a.secret Exception", "requestId": "secret"}"#;
-        assert_eq!(Refusal::read(500, body).to_string(), "HTTP 500");
-        assert_eq!(Refusal::read(502, b"<html>secret").to_string(), "HTTP 502");
+        assert_eq!(Error::of_reply(500, body).to_string(), "HTTP 500");
+        assert_eq!(Error::of_reply(502, b"<html>secret").to_string(), "HTTP 502");
     }
 }

@@ -78,6 +78,9 @@ reasons! {
         "ArcadeDB answers, but a request or its reply was lost on the way. The mirror goes on with a new connection.";
     SinkUnavailable: Retry,
         "ArcadeDB, or whatever answers at ramal.arcadedb_url, did not take the request. The mirror keeps trying.";
+    SinkLocked: Retry,
+        "ArcadeDB locks an account for 30 seconds after five wrong passwords from any client. The mirror keeps trying; \
+         to be independent of other clients, set ramal.arcadedb_token.";
     Fenced: Retry, "Another writer moved the checkpoint. The mirror reads it again and goes on from there.";
     SourceBusy: Retry, "Postgres refused a step for now; look the SQLSTATE up. The mirror keeps trying.";
     NoFreeWorker: Retry, "Raise max_worker_processes: the mirror needs one, and one more for each database.";
@@ -198,6 +201,7 @@ impl From<arcadedb::Error> for Fault {
             Untrusted => Reason::SinkUntrusted,
             Unreachable => Reason::SinkUnreachable,
             Timeout => Reason::SinkTimeout,
+            LockedOut => Reason::SinkLocked,
             _ if error.is_passing() => Reason::SinkUnavailable,
             Refused(Refusal { status: 401 | 403, .. }) => Reason::SinkDenied,
             Refused(refusal)

@@ -167,6 +167,27 @@ fn a_wrong_password_on_a_slow_server_does_not_lock_the_account() {
 }
 
 #[test]
+fn another_clients_wrong_passwords_do_not_halt_the_mirror() {
+    let (arcadedb, mut m) = (ArcadeDb::new(), Mirror::unmapped(NOTES));
+    m.graph = crate::support::Graph::at(&arcadedb, &m.db.name);
+    m.set("ramal.arcadedb_password", &arcadedb.password);
+    m.set("ramal.arcadedb_url", &arcadedb.url);
+    m.apply("SELECT ramal_mirror('note')");
+    let mut forgetful = m.graph.clone();
+    forgetful.endpoint.password = "not the password".into();
+    // A right password in between starts ArcadeDB's count over.
+    eventually("the account to be locked", || {
+        forgetful.try_cypher("RETURN 1").unwrap_err().contains("Too many")
+    });
+    m.pg.run("INSERT INTO note VALUES (2)");
+    m.wait_for_status("state, reason", "retrying|sink_locked");
+    // Quicker than the 30 seconds.
+    arcadedb.kill();
+    arcadedb.start();
+    m.check();
+}
+
+#[test]
 fn an_emptied_or_dropped_graph_is_copied_again() {
     let mut m = Mirror::of(NOTES);
     m.graph.cypher("MATCH (n) DETACH DELETE n");
