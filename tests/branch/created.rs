@@ -75,6 +75,52 @@ fn many_of_them_hide_mains_later_rows_beside_changed_ones() {
     }
 }
 
+/// A scan that cannot turn around returns such a branch's rows in the pass that finds its new keys.
+#[test]
+fn a_large_branch_with_new_rows_is_scanned_in_every_way() {
+    for changed in ["id % 2 = 0", "false"] {
+        let (_db, mut main, mut branch) = shop(
+            "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT generate_series(1, 20000), 0;",
+        );
+        branch.run("CREATE TEMP TABLE copy AS TABLE t");
+        for table in ["t", "copy"] {
+            branch.run(&format!(
+                "UPDATE {table} SET n = 1 WHERE {changed}; DELETE FROM {table} WHERE id % 100 = 1;
+                 INSERT INTO {table} SELECT generate_series(20001, 25000), 2"
+            ));
+        }
+        main.run("INSERT INTO t SELECT generate_series(20001, 25000, 3), 7");
+        let expected = branch.rows("SELECT * FROM copy ORDER BY id");
+        let sorted = |mut rows: Vec<String>| {
+            rows.sort_by_key(|row| row.split('|').next().unwrap().parse::<u32>().unwrap());
+            rows
+        };
+        branch.run(SCANS[0]);
+        let rows = branch.rows("TABLE t");
+        assert_eq!(rows.last().unwrap().split('|').nth(1), Some("0"), "main's rows end the scan");
+        assert!(sorted(rows) == expected, "{changed}");
+        assert!(sorted(branch.rows("SELECT * FROM t WHERE ctid >= '(0,0)'")) == expected);
+
+        // Each scan but the last is given up at another point, and started over.
+        let counts = "SELECT (SELECT count(*) FROM (SELECT FROM t LIMIT most) s)
+                      FROM unnest('{1, 300, 3000, 30000, 3000, 30000}'::int[]) most";
+        assert_eq!(branch.rows(counts), ["1", "300", "3000", "24800", "3000", "24800"]);
+
+        branch.run("BEGIN; DECLARE c SCROLL CURSOR FOR TABLE t");
+        let forward = branch.rows("FETCH ALL FROM c");
+        assert!(branch.rows("FETCH BACKWARD ALL FROM c").iter().eq(forward.iter().rev()));
+        assert!(sorted(forward) == expected, "{changed}");
+        branch.run("CLOSE c; DECLARE held NO SCROLL CURSOR WITH HOLD FOR TABLE t");
+        let mut rows = branch.rows("FETCH 2000 FROM held");
+        branch.run("COMMIT");
+        rows.extend(branch.rows("FETCH ALL FROM held"));
+        assert!(sorted(rows) == expected, "{changed}");
+
+        assert_eq!(branch.run("UPDATE t SET n = n + 10"), 24800);
+        assert_eq!(branch.value("SELECT count(*), min(n), max(n) FROM t"), "24800|10|12");
+    }
+}
+
 #[test]
 fn it_keeps_its_place_in_the_diff_when_it_is_replaced() {
     let (_db, mut main, mut branch) = shop("");

@@ -204,7 +204,9 @@ unsafe fn after_start(query: &mut QueryDesc, prepared: Option<bool>) {
             );
         }
         if !relations.all.is_empty() {
-            memory::within(state.es_query_cxt, || memory::owned(side::note_query(relations.all)));
+            let scrolls = state.es_top_eflags & pg_sys::EXEC_FLAG_BACKWARD as c_int != 0;
+            let open = side::note_query(relations.all, scrolls);
+            memory::within(state.es_query_cxt, || memory::owned(open));
         }
         let Some(overlaid) = prepared else { return };
         let top = Some(query.planstate).filter(|&top| (*top).type_ == NodeTag::T_ModifyTableState);

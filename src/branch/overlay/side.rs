@@ -35,6 +35,7 @@ struct Query {
     subtransaction: Subtransaction,
     relations: Oids,
     in_branch: bool,
+    scrolls: bool,
 }
 
 /// `None` is main.
@@ -58,7 +59,7 @@ pub fn note_write() {
 }
 
 /// The result keeps the query on record until it is dropped.
-pub fn note_query(relations: Oids) -> OpenQuery {
+pub fn note_query(relations: Oids, scrolls: bool) -> OpenQuery {
     static NEXT: Local<Cell<usize>> = Local::cell(0);
     let token = NEXT.replace(NEXT.get() + 1);
     let in_branch = matches!(*ACTIVE.borrow(), Some(Active { side: Side::Branch(_), .. }));
@@ -67,8 +68,14 @@ pub fn note_query(relations: Oids) -> OpenQuery {
         subtransaction: backend::owning_subtransaction(),
         relations,
         in_branch,
+        scrolls,
     });
     OpenQuery(token)
+}
+
+/// Whether a scan may be asked to go backward.
+pub fn any_query_scrolls() -> bool {
+    QUERIES.borrow().iter().any(|query| query.scrolls)
 }
 
 pub struct OpenQuery(usize);

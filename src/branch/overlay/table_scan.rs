@@ -1,4 +1,7 @@
 //! Sequential and TID scans: main's rows that no shadow hides, then the branch's.
+//!
+//! Rows that the branch has inserted hide main's too. Where finding them takes a pass over the whole twin, that pass
+//! returns the branch's rows as well, and the rest of main's follow.
 
 use super::contents::Contents;
 use super::hidden::{Hider, Pace};
@@ -43,8 +46,10 @@ struct TableScan {
     context: pg_sys::MemoryContext,
     main: TableScanDesc,
     hider: Hider,
-    /// Present while the scan is past main's rows.
+    /// Present while the scan is among the branch's rows.
     twin: Option<Contents>,
+    /// It has turned to them before the end of main's.
+    twin_is_early: bool,
     /// Decided once, so that a cursor meets the rows in one order.
     reads_whole_twin: Option<bool>,
     range: Option<RangeInclusive<Tid>>,
@@ -97,6 +102,7 @@ unsafe extern "C-unwind" fn begin(
             main,
             hider,
             twin: None,
+            twin_is_early: false,
             reads_whole_twin: None,
             range: None,
         })
@@ -132,7 +138,7 @@ unsafe extern "C-unwind" fn rescan(
             return bitmap::rescan(scan);
         }
         let main = ours(scan).map_or(scan, |ours| {
-            ours.twin = None;
+            (ours.twin, ours.twin_is_early) = (None, false);
             ours.main
         });
         heap!(scan_rescan)(main, keys, set, strategy, sync, pages);
@@ -185,6 +191,7 @@ impl TableScan {
     #[inline]
     unsafe fn next(&mut self, direction: ScanDirection::Type, slot: *mut TupleTableSlot) -> bool {
         let forward = direction != ScanDirection::BackwardScanDirection;
+        assert!(forward || !self.twin_is_early, "only a scrolling query goes backward");
         let next_on_main = if self.range.is_some() {
             heap!(scan_getnextslot_tidrange)
         } else {
@@ -195,22 +202,17 @@ impl TableScan {
             let view = View::from_raw(self.shared.rs_snapshot);
             loop {
                 let Some(twin) = &mut self.twin else {
-                    if next_on_main(self.main, direction, slot) {
+                    if self.hider.awaits_twin() {
+                        (self.twin_is_early, self.reads_whole_twin) = (true, Some(true));
+                    } else if next_on_main(self.main, direction, slot) {
                         if self.hider.hides(self.storage, Slot::from_raw(slot), view) {
                             continue;
                         }
                         return true;
-                    }
-                    if !forward {
+                    } else if !forward || self.twin_is_early {
                         return false;
                     }
-                    let whole = *self.reads_whole_twin.get_or_insert_with(|| {
-                        let known = self.hider.known();
-                        known >= Contents::enough_for_whole(self.storage, Store::Twin, known)
-                    });
-                    self.twin = Some(memory::within(self.context, || {
-                        Contents::new(self.storage, Store::Twin, view, self.table.content, whole)
-                    }));
+                    self.turn_to_twin(view);
                     continue;
                 };
                 let in_range = |stored: Slot| {
@@ -218,13 +220,15 @@ impl TableScan {
                         .as_ref()
                         .is_none_or(|range| range.contains(&tid::in_twin(stored.tid()).into()))
                 };
-                match twin.step(direction) {
+                let stored = twin.step(direction);
+                self.hider.load_from_twin(self.storage, stored);
+                match stored {
                     Some(stored) if storage::is_anchor(stored) || !in_range(stored) => {}
                     Some(stored) => {
                         fetch::show(self.storage, stored, slot);
                         return true;
                     }
-                    None if forward => {
+                    None if forward && !self.twin_is_early => {
                         pg_sys::ExecClearTuple(slot);
                         return false;
                     }
@@ -232,6 +236,16 @@ impl TableScan {
                 }
             }
         }
+    }
+
+    fn turn_to_twin(&mut self, view: View) {
+        let whole = *self.reads_whole_twin.get_or_insert_with(|| {
+            let known = self.hider.known();
+            known >= Contents::enough_for_whole(self.storage, Store::Twin, known)
+        });
+        self.twin = Some(memory::within(self.context, || {
+            Contents::new(self.storage, Store::Twin, view, self.table.content, whole)
+        }));
     }
 }
 

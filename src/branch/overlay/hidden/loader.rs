@@ -10,6 +10,13 @@ use crate::pg::tuple::View;
 use arrayvec::ArrayVec;
 use pgrx::pg_sys::ScanDirection::ForwardScanDirection;
 
+pub enum Progress {
+    Partial,
+    /// All but the twin, which is best read whole.
+    UpToTwin,
+    Complete,
+}
+
 /// Owns no Rust memory.
 pub struct Loader {
     content: Content,
@@ -19,21 +26,41 @@ pub struct Loader {
     rows: Option<Contents>,
     count: usize,
     enough_for_whole: usize,
+    stops_at_whole_twin: bool,
 }
 
 impl Loader {
-    pub fn new(content: Content, view: View, touches: Touches) -> Self {
+    pub fn new(content: Content, view: View, touches: Touches, stops_at_whole_twin: bool) -> Self {
         let stores = stores_with(touches).collect();
-        Self { content, view, stores, rows: None, count: 0, enough_for_whole: 0 }
+        Self {
+            content,
+            view,
+            stores,
+            rows: None,
+            count: 0,
+            enough_for_whole: 0,
+            stops_at_whole_twin,
+        }
     }
 
-    /// Reads up to this many rows, and says whether it has come to the end.
+    /// Reads up to this many rows.
     ///
     /// # Safety
     /// As for [`Contents::step`].
-    pub unsafe fn read(&mut self, storage: &Storage, keys: &mut Keys, mut allowed: usize) -> bool {
+    pub unsafe fn read(
+        &mut self,
+        storage: &Storage,
+        keys: &mut Keys,
+        mut allowed: usize,
+    ) -> Progress {
         while let Some(&store) = self.stores.last() {
-            self.choose_way(storage, store);
+            let whole = self.turns_to_whole(storage, store);
+            if whole && self.stops_at_whole_twin && matches!(store, Store::Twin) {
+                return Progress::UpToTwin;
+            }
+            if whole || self.rows.is_none() {
+                self.rows = Some(Contents::new(storage, store, self.view, self.content, whole));
+            }
             let rows = self.rows.as_mut().expect("a way to read the store");
             // SAFETY: the caller's promise.
             while let Some(row) = unsafe { rows.step(ForwardScanDirection) } {
@@ -42,27 +69,23 @@ impl Loader {
                 }
                 (self.count, allowed) = (self.count + 1, allowed - 1);
                 if allowed == 0 {
-                    return false;
+                    return Progress::Partial;
                 }
             }
             self.stores.pop();
             (self.rows, self.enough_for_whole) = (None, 0);
         }
-        true
+        Progress::Complete
     }
 
-    /// Starts over on the whole heap once the branch has proved to be a large part of it.
-    fn choose_way(&mut self, storage: &Storage, store: Store) {
+    /// It starts over on the whole heap once the branch has proved to be a large part of it.
+    fn turns_to_whole(&mut self, storage: &Storage, store: Store) -> bool {
         if self.count < self.enough_for_whole {
-            return;
+            return false;
         }
-        self.enough_for_whole = Contents::enough_for_whole(storage, store, self.count);
-        let whole = self.count >= self.enough_for_whole;
-        if whole || self.rows.is_none() {
-            self.rows = Some(Contents::new(storage, store, self.view, self.content, whole));
-        }
-        if whole {
-            self.enough_for_whole = usize::MAX;
-        }
+        let enough = Contents::enough_for_whole(storage, store, self.count);
+        let whole = self.count >= enough;
+        self.enough_for_whole = if whole { usize::MAX } else { enough };
+        whole
     }
 }

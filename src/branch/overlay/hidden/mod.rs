@@ -10,6 +10,7 @@ mod summary;
 
 pub use summary::Summary;
 
+use super::side;
 use super::table::Table;
 use crate::branch::storage::{self, Storage, Store};
 use crate::branch::touched::{self, Touch, Touches};
@@ -17,7 +18,7 @@ use crate::pg::memory;
 use crate::pg::tuple::{Dirty, Row, Slot, View};
 use crate::pg::value::{ToSql, Value};
 use keys::Keys;
-use loader::Loader;
+use loader::{Loader, Progress};
 use pgrx::pg_sys::{self, SnapshotType};
 
 #[derive(Clone, Copy)]
@@ -26,6 +27,8 @@ pub struct Pace {
     /// Under SERIALIZABLE, loading conflicts with every write of the branch's rows in the table.
     probes_before_locking: u32,
     shadows_per_probe: usize,
+    /// The scan has to pass all the branch's rows anyway: see [`Hider::awaits_twin`].
+    passes_twin: bool,
 }
 
 impl Pace {
@@ -33,12 +36,21 @@ impl Pace {
         probes_before_loading: u32::MAX,
         probes_before_locking: u32::MAX,
         shadows_per_probe: 0,
+        passes_twin: false,
     };
     /// By a thousand rows Postgres too tends to lock the whole table.
-    pub const INDEX_SCAN: Self =
-        Self { probes_before_loading: 4, probes_before_locking: 1000, shadows_per_probe: 8 };
-    pub const TABLE_SCAN: Self =
-        Self { probes_before_loading: 1, probes_before_locking: 1, shadows_per_probe: 256 };
+    pub const INDEX_SCAN: Self = Self {
+        probes_before_loading: 4,
+        probes_before_locking: 1000,
+        shadows_per_probe: 8,
+        passes_twin: false,
+    };
+    pub const TABLE_SCAN: Self = Self {
+        probes_before_loading: 1,
+        probes_before_locking: 1,
+        shadows_per_probe: 256,
+        passes_twin: true,
+    };
 
     fn is_time_to_load(self, probes: u32, view: View) -> bool {
         match view.takes_predicate_locks() {
@@ -74,6 +86,8 @@ pub struct Hider {
     keys: *mut Keys,
     /// Set once `keys` has all that this snapshot sees.
     loaded_for: Option<View>,
+    /// Set while it lacks only those of the twin.
+    awaits_twin_for: Option<View>,
     summarized: usize,
 }
 
@@ -81,8 +95,18 @@ impl Hider {
     pub fn new(table: &'static Table, pace: Pace) -> Self {
         // SAFETY: reads the backend's state.
         let context = unsafe { pg_sys::CurrentMemoryContext };
-        let (touches, loader, keys, loaded_for) = (None, None, std::ptr::null_mut(), None);
-        Self { table, context, probes: 0, pace, touches, loader, keys, loaded_for, summarized: 0 }
+        Self {
+            table,
+            context,
+            probes: 0,
+            pace,
+            touches: None,
+            loader: None,
+            keys: std::ptr::null_mut(),
+            loaded_for: None,
+            awaits_twin_for: None,
+            summarized: 0,
+        }
     }
 
     #[inline]
@@ -108,6 +132,29 @@ impl Hider {
             }
         }
         hides
+    }
+
+    /// Whether the scan is to pass the whole twin now, through `load_from_twin`, so that one pass serves both.
+    #[inline]
+    pub fn awaits_twin(&self) -> bool {
+        self.awaits_twin_for.is_some()
+    }
+
+    /// Takes each row that the scan finds in the twin, and `None` after the last.
+    #[inline]
+    pub fn load_from_twin(&mut self, storage: &Storage, row: Option<Slot>) {
+        // SAFETY: the keys live as long as this scan's memory context.
+        let Some(keys) = unsafe { self.keys.as_mut() }.filter(|_| self.awaits_twin()) else {
+            return;
+        };
+        match row {
+            None => self.loaded_for = self.awaits_twin_for.take(),
+            Some(row) if storage::is_created(row) => {
+                keys.add(row, &storage.layout.stored_key);
+                self.give_up_if_full();
+            }
+            Some(_) => {}
+        }
     }
 
     /// How many shadows it has come to know of.
@@ -154,17 +201,28 @@ impl Hider {
     fn load_some(&mut self, storage: &Storage, view: View, touches: Touches) {
         if self.keys.is_null() {
             self.keys = memory::owned(Keys::new(storage));
-            self.loader = Some(Loader::new(self.table.content, view, touches));
+            // A cursor that turns around must meet the rows in one order.
+            let leaves_twin = self.pace.passes_twin && !side::any_query_scrolls();
+            self.loader = Some(Loader::new(self.table.content, view, touches, leaves_twin));
         }
         let Some(loader) = &mut self.loader else { return };
         // SAFETY: the keys were just checked for.
         let keys = unsafe { &mut *self.keys };
         // SAFETY: the frames above belong to a scan's wrapper, and hold nothing that an abort must drop.
-        if unsafe { loader.read(storage, keys, self.pace.shadows_per_probe) } {
-            (self.loaded_for, self.loader) = (Some(loader.view), None);
-        } else if keys.entries() > MAX_ENTRIES {
+        match unsafe { loader.read(storage, keys, self.pace.shadows_per_probe) } {
+            Progress::Partial => self.give_up_if_full(),
+            Progress::UpToTwin => (self.awaits_twin_for, self.loader) = (Some(loader.view), None),
+            Progress::Complete => (self.loaded_for, self.loader) = (Some(loader.view), None),
+        }
+    }
+
+    fn give_up_if_full(&mut self) {
+        // SAFETY: the keys live as long as this scan's memory context.
+        if let Some(keys) =
+            unsafe { self.keys.as_mut() }.filter(|keys| keys.entries() > MAX_ENTRIES)
+        {
             keys.clear();
-            self.loader = None;
+            (self.loader, self.awaits_twin_for) = (None, None);
         }
     }
 }
