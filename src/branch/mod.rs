@@ -44,6 +44,7 @@ pub fn init() {
         c"main",
     );
     version::reserve();
+    claim::install();
     fingerprint::reserve();
     overlay::install();
     backend::on_relation_change(forget);
@@ -93,6 +94,7 @@ fn on_transaction_event(event: Event) {
     if let Event::Committed | Event::Aborted = event {
         crate::pg::constraints::note_end_of_transaction();
         log::transaction::reset();
+        claim::leave_seat();
     }
     if let Event::Aborted | Event::SubtransactionAborted(_) = event {
         record::forget(None);

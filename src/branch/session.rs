@@ -125,7 +125,7 @@ pub fn admit(name: &str) -> Rc<Branch> {
     if chosen.is_none() {
         choose(&branch, role);
     }
-    let branch = claim::share(&branch);
+    let branch = claim::share(branch);
     branch.require(&[Status::Open, Status::Proposed]);
     branch
 }

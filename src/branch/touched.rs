@@ -69,7 +69,7 @@ fn until(content: Content, relation: Oid, is_enough: impl Fn(Touches) -> bool) -
 fn load(content: Content, relation: Oid) -> Touches {
     let (listed, dirty) = (schema::get().branch_table.read(), Dirty::new());
     let (mut touches, mut version) =
-        (Touches::default(), Version::of(Subject::Touches, content, relation));
+        (Touches::default(), Version::of(Subject::Touches(content, relation)));
     let view = if version.is_some() { dirty.view() } else { View::now() };
     listed.find_map(view, &[content.to_sql(), relation.to_sql()], |row| {
         match dirty.inserter() {
@@ -91,7 +91,7 @@ pub fn note(content: Content, relation: Oid, touch: Touch) {
             (touch != Touch::Read).to_sql(),
             (touch == Touch::Created).to_sql(),
         ]);
-        version::advance(Subject::Touches, content, relation);
+        version::advance(Subject::Touches(content, relation));
         KNOWN.put((content, relation), (touches.with(touch), None));
     }
 }

@@ -1,12 +1,12 @@
-//! Counters in shared memory that tell a backend when what it remembers of a branch's table is out of date.
+//! Counters in shared memory that tell a backend when what it remembers of a branch is out of date.
 //!
 //! A writer counts after its row is in the index and before it commits. A reader takes the version first, and then
 //! reads the rows, uncommitted ones too. So for as long as the version stays, it knows of every row that a snapshot
-//! can see. Tables share counters, which only costs a needless reading.
+//! can see. Subjects share counters, which only costs a needless reading.
 
-use super::record::Content;
+use super::record::{BranchId, Content};
 use crate::pg::shared::Shared;
-use crate::pg::{Oid, backend};
+use crate::pg::{Oid, backend, worker};
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -18,10 +18,12 @@ pub fn reserve() {
 
 #[derive(Clone, Copy, Hash)]
 pub enum Subject {
-    /// The rows of `ramal.branch_table`.
-    Touches,
-    /// The keys that hide main's rows.
-    Shadows,
+    /// A table's rows in `ramal.branch_table`.
+    Touches(Content, Oid),
+    /// The keys that hide main's rows of a table.
+    Shadows(Content, Oid),
+    /// The attempts to claim a branch.
+    Claims(BranchId),
 }
 
 #[derive(Clone, Copy)]
@@ -32,8 +34,8 @@ pub struct Version {
 
 impl Version {
     /// `None` on a standby, where rows arrive uncounted.
-    pub fn of(subject: Subject, content: Content, relation: Oid) -> Option<Self> {
-        let counter = counter(subject, content, relation);
+    pub fn of(subject: Subject) -> Option<Self> {
+        let counter = counter(subject);
         (!backend::in_recovery()).then(|| Self { counter, count: counter.load(SeqCst) })
     }
 
@@ -43,10 +45,10 @@ impl Version {
     }
 }
 
-pub fn advance(subject: Subject, content: Content, relation: Oid) {
-    counter(subject, content, relation).fetch_add(1, SeqCst);
+pub fn advance(subject: Subject) {
+    counter(subject).fetch_add(1, SeqCst);
 }
 
-fn counter(subject: Subject, content: Content, relation: Oid) -> &'static AtomicU64 {
-    COUNTERS.for_hash(rustc_hash::FxBuildHasher.hash_one((subject, content, relation)))
+fn counter(subject: Subject) -> &'static AtomicU64 {
+    COUNTERS.for_hash(rustc_hash::FxBuildHasher.hash_one((worker::database(), subject)))
 }

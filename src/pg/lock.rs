@@ -1,4 +1,4 @@
-//! Advisory locks that SQL cannot name, so that no user can take or spoof them.
+//! Advisory locks that SQL cannot name, so that no user can take or spoof them; and the lock of each transaction.
 
 use pgrx::pg_sys::{self, LockAcquireResult};
 use std::ffi::c_int;
@@ -76,5 +76,32 @@ impl Drop for ReleasedOnError {
             unsafe { pg_sys::CurrentResourceOwner = self.owner };
             self.lock.release(self.mode, Until::TransactionEnds);
         }
+    }
+}
+
+/// A transaction, whether or not it has an id.
+#[derive(Clone, Copy)]
+pub struct VirtualTransaction {
+    pub backend: u32,
+    pub number: u32,
+}
+
+impl VirtualTransaction {
+    pub fn current() -> Self {
+        let (backend, number) = super::compat::my_virtual_transaction();
+        Self { backend: backend as u32, number }
+    }
+
+    /// Every backend's number is below this.
+    pub fn backends() -> u32 {
+        // SAFETY: set once, as the server starts. Before 17, the numbers start at one.
+        unsafe { pg_sys::MaxBackends as u32 + 1 }
+    }
+
+    /// Until it has ended. Like any wait for a lock, it can be cancelled, time out or be found to be a deadlock.
+    pub fn wait(self) {
+        let id = super::compat::virtual_transaction(self.backend as c_int, self.number);
+        // SAFETY: Postgres takes any backend's number, and any transaction's.
+        unsafe { pg_sys::VirtualXactLock(id, true) };
     }
 }

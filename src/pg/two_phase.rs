@@ -1,4 +1,4 @@
-//! Keeping a transaction from being prepared for two-phase commit.
+//! Hearing that a transaction is being prepared for two-phase commit, and keeping it from that.
 
 use super::backend::{self, Event, Local, Subtransaction};
 use super::{Error, boundary};
@@ -15,17 +15,22 @@ pub fn forbid(refusal: Error) {
     // Postgres calls the newest callback first, so the refusal comes before ramal's other work for a commit.
     REGISTERED.call_once(|| {
         backend::on_transaction_event(forget);
-        // SAFETY: the callback lives as long as the process.
-        unsafe { pg_sys::RegisterXactCallback(Some(refuse), std::ptr::null_mut()) };
+        before_prepare(|| _ = REFUSAL.take().map(|(_, refusal)| refusal.raise()));
     });
     // A rollback that covers an earlier refusal covers this one too.
     REFUSAL.borrow_mut().get_or_insert((backend::subtransaction(), refusal));
 }
 
-extern "C-unwind" fn refuse(event: XactEvent::Type, _: *mut c_void) {
-    if event == XactEvent::XACT_EVENT_PRE_PREPARE {
-        boundary(|| REFUSAL.take().map(|(_, refusal)| refusal.raise()));
+/// `handler` can still take locks, and fail.
+pub fn before_prepare(handler: fn()) {
+    unsafe extern "C-unwind" fn transaction(event: XactEvent::Type, handler: *mut c_void) {
+        if event == XactEvent::XACT_EVENT_PRE_PREPARE {
+            // SAFETY: the argument was registered below.
+            boundary(unsafe { std::mem::transmute::<*mut c_void, fn()>(handler) });
+        }
     }
+    // SAFETY: the callback lives as long as the process.
+    unsafe { pg_sys::RegisterXactCallback(Some(transaction), handler as *mut c_void) };
 }
 
 fn forget(event: Event) {

@@ -1,6 +1,6 @@
 //! The claim, and merges beside other sessions.
 
-use crate::support::Session;
+use crate::support::{Session, eventually};
 use crate::{CREDITS, shop, status};
 
 const WRITE: &str = "UPDATE customer SET credit = 0 WHERE id = 1";
@@ -60,6 +60,90 @@ fn a_claim_waits_for_running_transactions_and_gets_their_writes() {
     let (mut main, outcome) = merging.succeeds();
     main.run("COMMIT");
     assert_eq!((outcome.lines(), main.value(CREDITS)), (vec!["2".into()], "1:0 2:0 3:100".into()));
+}
+
+/// Begins a transaction in the session's branch, which has the use lock or a seat.
+fn begin_using(session: &mut Session, is_seated: bool) {
+    let before =
+        if is_seated { CREDITS } else { "SELECT ramal_claim('b'); SELECT ramal_release('b')" };
+    let locks = "SELECT count(*) FROM pg_locks WHERE objsubid = 29002 AND pid = pg_backend_pid()";
+    // Another test can move a counter that this branch shares.
+    eventually("the transaction to take that way", || {
+        session.run(&format!("ROLLBACK; {before}"));
+        session.run(&format!("BEGIN; {CREDITS}"));
+        session.number(locks) == i64::from(!is_seated)
+    });
+}
+
+#[test]
+fn a_seat_keeps_a_claimant_waiting_as_the_lock_does() {
+    for is_seated in [false, true] {
+        let (db, mut main, mut branch) = shop("");
+        let mut latecomer = db.session();
+        latecomer.run(&format!("SELECT ramal_checkout('b'); {CREDITS}"));
+        begin_using(&mut branch, is_seated);
+        main.fails("55P03", "SET lock_timeout = '50ms'; SELECT ramal_discard('b')");
+        (0..2).for_each(|_| _ = latecomer.run(CREDITS));
+
+        let merging = main.spawn_blocked("SELECT replayed FROM ramal_merge('b')");
+        latecomer.fails("RM002", CREDITS);
+        branch
+            .run("SAVEPOINT s; SELECT ramal_checkout('main'); SELECT FROM customer; ROLLBACK TO s");
+        branch.run(&format!("SELECT ramal_checkout('b'); {WRITE}"));
+        assert_eq!(branch.number("SELECT count(*) FROM ramal_diff('b')"), 1);
+        assert!(merging.blocks());
+        branch.run("COMMIT");
+        assert_eq!(merging.succeeds().1.lines(), ["1"]);
+        [branch, latecomer].iter_mut().for_each(|session| _ = session.fails("RM002", WRITE));
+    }
+}
+
+#[test]
+fn a_prepared_transaction_keeps_a_claimant_waiting_when_its_session_has_moved_on() {
+    for (is_seated, claims_first) in [(false, false), (true, false), (true, true)] {
+        let (db, main, mut branch) = shop("");
+        let merge = |main: Session| main.spawn_blocked("SELECT replayed FROM ramal_merge('b')");
+        let prepare = |branch: &mut Session| {
+            branch.run(&format!("{WRITE}; PREPARE TRANSACTION '{}'", db.name));
+            branch.run("SELECT ramal_begin('other')");
+            (0..2).for_each(|_| _ = branch.run(CREDITS));
+        };
+        begin_using(&mut branch, is_seated);
+        let merging = if claims_first {
+            let merging = merge(main);
+            prepare(&mut branch);
+            merging
+        } else {
+            prepare(&mut branch);
+            merge(main)
+        };
+        assert!(merging.blocks());
+        db.session().run(&format!("COMMIT PREPARED '{}'", db.name));
+        assert_eq!(merging.succeeds().1.lines(), ["1"]);
+    }
+}
+
+#[test]
+fn a_claimant_that_is_prepared_keeps_its_own_session_out() {
+    let (db, mut main, mut branch) = shop("");
+    branch.run(&format!(
+        "BEGIN; SELECT ramal_rebase('b'); {CREDITS}; PREPARE TRANSACTION '{}'",
+        db.name
+    ));
+    branch.fails("RM002", WRITE);
+    main.run(&format!("ROLLBACK PREPARED '{}'", db.name));
+    assert_eq!(branch.run(WRITE), 1);
+}
+
+#[test]
+fn a_deadlock_with_a_seated_transaction_is_found() {
+    let (_db, mut main, mut branch) = shop("");
+    begin_using(&mut branch, true);
+    main.run("BEGIN; SET deadlock_timeout = '200ms'; SELECT pg_advisory_xact_lock(7)");
+    let waiting =
+        branch.spawn_blocked("SET deadlock_timeout = '1min'; SELECT pg_advisory_xact_lock(7)");
+    main.fails("40P01", "SELECT ramal_merge('b')");
+    waiting.succeeds();
 }
 
 #[test]

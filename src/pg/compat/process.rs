@@ -18,6 +18,27 @@ pub fn lock_is_mine(tag: &pg_sys::LOCKTAG, mode: c_int) -> bool {
     }
 }
 
+/// The backend's number, and its transaction's.
+pub fn my_virtual_transaction() -> (c_int, u32) {
+    // SAFETY: a backend has its entry, in which only it changes these.
+    unsafe {
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
+        return ((*pg_sys::MyProc).backendId, (*pg_sys::MyProc).lxid);
+        #[cfg(not(any(feature = "pg15", feature = "pg16")))]
+        return ((*pg_sys::MyProc).vxid.procNumber, (*pg_sys::MyProc).vxid.lxid);
+    }
+}
+
+pub fn virtual_transaction(backend: c_int, number: u32) -> pg_sys::VirtualTransactionId {
+    pg_sys::VirtualTransactionId {
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
+        backendId: backend,
+        #[cfg(not(any(feature = "pg15", feature = "pg16")))]
+        procNumber: backend,
+        localTransactionId: number,
+    }
+}
+
 // pg_sys has these only inside a guard, which cannot be a signal handler.
 unsafe extern "C-unwind" {
     fn die(signal: c_int);

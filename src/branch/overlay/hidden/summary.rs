@@ -85,7 +85,7 @@ impl Summary {
         if !self.is_current() {
             self.known.take();
             self.probes.set(0);
-            self.version.set(Version::of(Subject::Shadows, self.content, storage.table.oid()));
+            self.version.set(Version::of(Subject::Shadows(self.content, storage.table.oid())));
             return;
         }
         let probes = self.probes.get().saturating_add(1);

@@ -30,7 +30,7 @@ pub fn is_its_own(table: &Table, storage: &Storage, tag: Tag, row: &[Value]) -> 
 /// For a key that has been found free, and is in the twin's index. It hides a row that main inserts later.
 pub fn new_key(table: &Table, storage: &Storage, is_created: bool, key: &[Value]) {
     if is_created {
-        version::advance(Subject::Shadows, table.content, table.rel.oid());
+        version::advance(Subject::Shadows(table.content, table.rel.oid()));
     } else if !storage.has_key()
         || !storage.heap(Store::Shadows).has(View::now(), &storage.prefix(table.content, key))
     {
@@ -56,5 +56,5 @@ fn first_touch(table: &Table, flags: i32) -> Tag {
 
 fn add(table: &Table, storage: &Storage, tag: Tag, row: &[Value]) {
     storage.insert(Store::Shadows, tag, row);
-    version::advance(Subject::Shadows, table.content, table.rel.oid());
+    version::advance(Subject::Shadows(table.content, table.rel.oid()));
 }

@@ -1,8 +1,13 @@
 //! Who is using a branch, and who holds it still.
 //!
-//! Two advisory locks stand for each branch. Every transaction in it shares the *use* lock, and never waits for
-//! it. A claimant takes the *claim* lock, or fails at once, and then waits for the use lock. Nothing is stored, so
-//! an error, a rollback or the death of a session ends a claim with no one to clean up.
+//! Two advisory locks stand for each branch. Every transaction in it shares the *use* lock, or has a seat that
+//! counts as much, and never waits for either. A claimant takes the *claim* lock, or fails at once, and then waits
+//! for the use lock and the seats. Nothing is stored, so an error, a rollback or the death of a session ends a claim
+//! with no one to clean up.
+
+mod seats;
+
+pub use seats::{install, leave as leave_seat};
 
 use super::errors::{not_found, not_open};
 use super::record::{Branch, BranchId, FINISHED_HINT};
@@ -19,6 +24,8 @@ const CLAIM_LOCK: u16 = 29001;
 const USE_LOCK: u16 = 29002;
 pub const STORAGE_LOCK: u16 = 29003;
 pub const NUMBER_LOCK: u16 = 29004;
+/// Shared by the prepared transactions that had a seat.
+const PREPARED_LOCK: u16 = 29005;
 
 /// The branches that `ramal_claim` has claimed. `DISCARD ALL` releases their locks behind this list's back.
 static CLAIMED: Local<RefCell<Vec<BranchId>>> = Local::new(Vec::new());
@@ -45,17 +52,27 @@ fn current(branch: &Branch) -> Rc<Branch> {
     newest
 }
 
-/// Keeps claimants waiting until this transaction ends.
-pub fn share(branch: &Branch) -> Rc<Branch> {
-    let [_, in_use] = locks(branch);
-    if !for_transaction(|| in_use.try_take(Mode::Shared, Until::TransactionEnds)) {
-        refuse(branch);
+/// Keeps claimants waiting until this transaction ends. The branch has just been read.
+pub fn share(branch: Rc<Branch>) -> Rc<Branch> {
+    if seats::try_sit(branch.id) {
+        return branch;
     }
-    current(branch)
+    let [_, in_use] = locks(&branch);
+    let take = || for_transaction(|| in_use.try_take(Mode::Shared, Until::TransactionEnds));
+    // A session gets a lock that it has already, whoever is claiming.
+    let is_mine = [Mode::Shared, Mode::Exclusive].into_iter().any(|mode| in_use.is_mine(mode));
+    let is_shared = if is_mine { take() } else { seats::earn(branch.id, take) };
+    if !is_shared {
+        refuse(&branch);
+    }
+    current(&branch)
 }
 
 /// Keeps claimants waiting while `body` runs.
 pub fn while_shared<T>(branch: &Branch, body: impl FnOnce(&Branch) -> T) -> T {
+    if seats::is_seated(branch.id) {
+        return body(&current(branch));
+    }
     let [_, in_use] = locks(branch);
     if !in_use.try_take(Mode::Shared, Until::TransactionEnds) {
         refuse(branch);
@@ -90,8 +107,14 @@ pub fn take(branch: &Branch) -> Held {
         refuse(branch);
     }
     let claim = claim.released_on_error(Mode::Exclusive);
-    settings::with_lock_timeout(|| in_use.wait_for(Mode::Exclusive, Until::TransactionEnds));
-    let _locks = vec![in_use.released_on_error(Mode::Exclusive), claim];
+    seats::revoke(branch.id);
+    let in_use = settings::with_lock_timeout(|| {
+        in_use.wait_for(Mode::Exclusive, Until::TransactionEnds);
+        let in_use = in_use.released_on_error(Mode::Exclusive);
+        seats::clear(branch.id);
+        in_use
+    });
+    let _locks = vec![in_use, claim];
     if held {
         release(branch);
     }
