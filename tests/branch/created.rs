@@ -121,6 +121,31 @@ fn a_large_branch_with_new_rows_is_scanned_in_every_way() {
     }
 }
 
+/// Or a subquery with a LIMIT would stand for other rows each time that the plan runs it.
+#[test]
+fn a_scan_that_starts_over_keeps_its_order() {
+    let (_db, _main, mut branch) = shop(
+        "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT generate_series(1, 5000), 0;",
+    );
+    branch.run(
+        "UPDATE t SET n = 1 WHERE id > 4000; INSERT INTO t SELECT generate_series(5001, 9000), 2",
+    );
+    branch.run(SCANS[0]);
+    let limits = ["9000, 9000", "100, 100, 9000, 9000", "1, 2, 3, 4, 5, 6, 7, 8, 9, 9000, 9, 9000"];
+    for (limits, filter) in limits.iter().flat_map(|at| [(at, "true"), (at, "ctid >= '(0,0)'")]) {
+        // A new key makes the backend forget the others.
+        branch.run("BEGIN; INSERT INTO t VALUES (0, 0); DELETE FROM t WHERE id = 0");
+        let passes = branch.rows(&format!(
+            "SELECT (SELECT string_agg(id || ',', '') FROM (SELECT id FROM t WHERE {filter} LIMIT most) s)
+             FROM unnest(ARRAY[{limits}]) most"
+        ));
+        let whole = passes.last().unwrap();
+        assert_eq!(whole.matches(',').count(), 9000);
+        assert!(passes.iter().all(|pass| whole.starts_with(pass)), "{limits} where {filter}");
+        branch.run("ROLLBACK");
+    }
+}
+
 #[test]
 fn it_keeps_its_place_in_the_diff_when_it_is_replaced() {
     let (_db, mut main, mut branch) = shop("");

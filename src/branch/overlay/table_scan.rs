@@ -1,7 +1,8 @@
 //! Sequential and TID scans: main's rows that no shadow hides, then the branch's.
 //!
 //! Rows that the branch has inserted hide main's too. Where finding them takes a pass over the whole twin, that pass
-//! returns the branch's rows as well, and the rest of main's follow.
+//! returns the branch's rows as well, and the rest of main's follow. A scan that starts over keeps its order, as
+//! heap's does: a subquery with a LIMIT must stand for the same rows each time.
 
 use super::contents::Contents;
 use super::hidden::{Hider, Pace};
@@ -50,6 +51,10 @@ struct TableScan {
     twin: Option<Contents>,
     /// It has turned to them before the end of main's.
     twin_is_early: bool,
+    /// How many of main's rows it has met since it last started.
+    passed: u64,
+    /// After how many it turns early. Only its first pass can set this.
+    turns_after: Option<u64>,
     /// Decided once, so that a cursor meets the rows in one order.
     reads_whole_twin: Option<bool>,
     range: Option<RangeInclusive<Tid>>,
@@ -103,6 +108,8 @@ unsafe extern "C-unwind" fn begin(
             hider,
             twin: None,
             twin_is_early: false,
+            passed: 0,
+            turns_after: None,
             reads_whole_twin: None,
             range: None,
         })
@@ -138,7 +145,8 @@ unsafe extern "C-unwind" fn rescan(
             return bitmap::rescan(scan);
         }
         let main = ours(scan).map_or(scan, |ours| {
-            (ours.twin, ours.twin_is_early) = (None, false);
+            (ours.twin, ours.twin_is_early, ours.passed) = (None, false, 0);
+            ours.hider.keep_order();
             ours.main
         });
         heap!(scan_rescan)(main, keys, set, strategy, sync, pages);
@@ -202,10 +210,16 @@ impl TableScan {
             let view = View::from_raw(self.shared.rs_snapshot);
             loop {
                 let Some(twin) = &mut self.twin else {
-                    if self.hider.awaits_twin() {
-                        (self.twin_is_early, self.reads_whole_twin) = (true, Some(true));
+                    if self.turns_after == Some(self.passed) && !self.twin_is_early {
+                        self.twin_is_early = true;
                     } else if next_on_main(self.main, direction, slot) {
-                        if self.hider.hides(self.storage, Slot::from_raw(slot), view) {
+                        self.passed += 1;
+                        let is_hidden = self.hider.hides(self.storage, Slot::from_raw(slot), view);
+                        if self.hider.awaits_twin() {
+                            self.turns_after.get_or_insert(self.passed);
+                            self.reads_whole_twin = Some(true);
+                        }
+                        if is_hidden {
                             continue;
                         }
                         return true;

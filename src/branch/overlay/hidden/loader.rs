@@ -1,7 +1,7 @@
 //! Reading the keys of a branch's shadows into memory, a few at a time.
 
 use super::keys::Keys;
-use super::{is_shadow, stores_with};
+use super::{Pace, is_shadow, stores_with};
 use crate::branch::overlay::contents::Contents;
 use crate::branch::record::Content;
 use crate::branch::storage::{Storage, Store};
@@ -26,36 +26,23 @@ pub struct Loader {
     rows: Option<Contents>,
     count: usize,
     enough_for_whole: usize,
-    stops_at_whole_twin: bool,
 }
 
 impl Loader {
-    pub fn new(content: Content, view: View, touches: Touches, stops_at_whole_twin: bool) -> Self {
+    pub fn new(content: Content, view: View, touches: Touches) -> Self {
         let stores = stores_with(touches).collect();
-        Self {
-            content,
-            view,
-            stores,
-            rows: None,
-            count: 0,
-            enough_for_whole: 0,
-            stops_at_whole_twin,
-        }
+        Self { content, view, stores, rows: None, count: 0, enough_for_whole: 0 }
     }
 
-    /// Reads up to this many rows.
+    /// Reads as many rows as one probe pays for.
     ///
     /// # Safety
     /// As for [`Contents::step`].
-    pub unsafe fn read(
-        &mut self,
-        storage: &Storage,
-        keys: &mut Keys,
-        mut allowed: usize,
-    ) -> Progress {
+    pub unsafe fn read(&mut self, storage: &Storage, keys: &mut Keys, pace: Pace) -> Progress {
+        let mut allowed = pace.shadows_per_probe;
         while let Some(&store) = self.stores.last() {
             let whole = self.turns_to_whole(storage, store);
-            if whole && self.stops_at_whole_twin && matches!(store, Store::Twin) {
+            if whole && pace.passes_twin && matches!(store, Store::Twin) {
                 return Progress::UpToTwin;
             }
             if whole || self.rows.is_none() {

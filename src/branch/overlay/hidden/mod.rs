@@ -140,6 +140,11 @@ impl Hider {
         self.awaits_twin_for.is_some()
     }
 
+    /// It will not begin to await the twin.
+    pub fn keep_order(&mut self) {
+        self.pace.passes_twin = false;
+    }
+
     /// Takes each row that the scan finds in the twin, and `None` after the last.
     #[inline]
     pub fn load_from_twin(&mut self, storage: &Storage, row: Option<Slot>) {
@@ -202,14 +207,14 @@ impl Hider {
         if self.keys.is_null() {
             self.keys = memory::owned(Keys::new(storage));
             // A cursor that turns around must meet the rows in one order.
-            let leaves_twin = self.pace.passes_twin && !side::any_query_scrolls();
-            self.loader = Some(Loader::new(self.table.content, view, touches, leaves_twin));
+            self.pace.passes_twin = self.pace.passes_twin && !side::any_query_scrolls();
+            self.loader = Some(Loader::new(self.table.content, view, touches));
         }
         let Some(loader) = &mut self.loader else { return };
         // SAFETY: the keys were just checked for.
         let keys = unsafe { &mut *self.keys };
         // SAFETY: the frames above belong to a scan's wrapper, and hold nothing that an abort must drop.
-        match unsafe { loader.read(storage, keys, self.pace.shadows_per_probe) } {
+        match unsafe { loader.read(storage, keys, self.pace) } {
             Progress::Partial => self.give_up_if_full(),
             Progress::UpToTwin => (self.awaits_twin_for, self.loader) = (Some(loader.view), None),
             Progress::Complete => (self.loaded_for, self.loader) = (Some(loader.view), None),
