@@ -2,6 +2,7 @@
 
 use arrayvec::ArrayString;
 use serde::{Deserialize, Serialize};
+use std::num::NonZeroU16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -34,7 +35,10 @@ pub struct Refusal {
     pub exception: ArrayString<40>,
     pub request: ArrayString<36>,
     /// The line and column of a syntax error.
-    pub position: Option<(u16, u16)>,
+    pub position: Option<(u16, NonZeroU16)>,
+    /// A server in production mode gives no reason, so a lockout looks like a wrong password.
+    #[serde(skip)]
+    pub may_be_lockout: bool,
 }
 
 impl Refusal {
@@ -52,11 +56,12 @@ impl Refusal {
             request: request.and_then(|id| id.parse().ok()).unwrap_or_default(),
             position: syntax_position(field("detail"))
                 .filter(|_| class == Some("CommandParsingException")),
+            may_be_lockout: class == Some("ServerSecurityException") && field("detail").is_empty(),
         }
     }
 }
 
-fn syntax_position(detail: &str) -> Option<(u16, u16)> {
+fn syntax_position(detail: &str) -> Option<(u16, NonZeroU16)> {
     let (line, column) = detail
         .split_once(" at line ")
         .filter(|(start, _)| start.len() < 80)?
@@ -64,7 +69,7 @@ fn syntax_position(detail: &str) -> Option<(u16, u16)> {
         .split(' ')
         .next()?
         .split_once(':')?;
-    Some((line.parse().ok()?, column.parse::<u16>().ok()?.saturating_add(1)))
+    Some((line.parse().ok()?, NonZeroU16::MIN.saturating_add(column.parse().ok()?)))
 }
 
 impl std::fmt::Display for Refusal {

@@ -20,7 +20,7 @@ use crate::pg::value::Timestamp;
 use crate::pg::wal::{self, Lsn};
 use crate::pg::worker::{self as process, transaction, worker_main};
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -33,6 +33,8 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
 const PATIENCE_WHILE_WORKING: u32 = 8;
 /// How often an error that ArcadeDB does not call passing is met before it halts the mirror.
 const STRIKES: u32 = 4;
+/// A little longer than ArcadeDB locks an account.
+const LOCKOUT: Duration = Duration::from_secs(31);
 
 /// Whatever the database or the role has set.
 const PINNED_SETTINGS: [(&str, &str); 8] = [
@@ -113,11 +115,16 @@ struct Worker {
     strikes: u32,
     /// The end of the last write that ArcadeDB refused.
     suspect_until: Lsn,
+    /// The settings that last got in, unless others have been tried since.
+    accepted: Option<Settings>,
+    /// When they were first refused after that.
+    refused_at: Option<Instant>,
 }
 
 impl Worker {
     fn new(post: &'static Post) -> Self {
-        let (progress, tokens, model, strikes, suspect_until) = Default::default();
+        let (progress, tokens, model, strikes, suspect_until, accepted, refused_at) =
+            Default::default();
         Self {
             post,
             progress,
@@ -128,6 +135,8 @@ impl Worker {
             grace: FIRST_GRACE,
             strikes,
             suspect_until,
+            accepted,
+            refused_at,
         }
     }
 
@@ -165,7 +174,10 @@ impl Worker {
 
     fn reach(&mut self) -> Result<(Settings, Graph)> {
         let settings = watch::adopt_settings()?;
-        Ok((settings.clone(), Graph::reach(&settings, self.patience, self.grace, attend)?))
+        self.accepted.take_if(|accepted| *accepted != settings);
+        let graph = Graph::reach(&settings, self.patience, self.grace, attend)?;
+        (self.accepted, self.refused_at) = (Some(settings.clone()), None);
+        Ok((settings, graph))
     }
 
     /// Returns only with a fault.
@@ -269,6 +281,15 @@ impl Worker {
         {
             return guard_disk();
         }
+        if let Some(end) = self.end_of_possible_lockout(&fault) {
+            report(self.post, Fault { reason: Reason::SinkLocked, ..fault }, ticket);
+            // If the password is wrong after all, more tries would lock the account for its other clients.
+            while Instant::now() < end && !watch::is_superseded(self.post) {
+                guard_disk();
+                process::sleep(LONGEST_PAUSE, None);
+            }
+            return;
+        }
         match fault.reason {
             Reason::SinkTimeout => self.patience = LONGEST_PATIENCE.min(self.patience * 2),
             Reason::RequestLost => self.grace = LONGEST_PATIENCE.min(self.grace * 2),
@@ -290,6 +311,15 @@ impl Worker {
             process::sleep(self.pause, None);
             self.pause = LONGEST_PAUSE.min(self.pause * 2);
         }
+    }
+
+    /// A password that has worked counts as wrong only if it is still refused when a lockout would be over.
+    fn end_of_possible_lockout(&mut self, fault: &Fault) -> Option<Instant> {
+        let is_in_doubt = self.accepted.is_some()
+            && matches!(fault.cause, Some(Cause::Arcadedb(refusal)) if refusal.may_be_lockout);
+        is_in_doubt
+            .then(|| *self.refused_at.get_or_insert_with(Instant::now) + LOCKOUT)
+            .filter(|&end| Instant::now() < end)
     }
 
     /// Whether what led to a halt has been changed since the attempt began.

@@ -187,6 +187,45 @@ fn another_clients_wrong_passwords_do_not_halt_the_mirror() {
     m.check();
 }
 
+/// There ArcadeDB gives a locked account and a wrong password the same answer.
+#[test]
+fn in_production_mode_a_lockout_passes_and_a_wrong_password_halts() {
+    let arcadedb = ArcadeDb::with_options(&["-Darcadedb.server.mode=production"]);
+    let [mut locked, mut removed] = [(); 2].map(|()| {
+        let mut m = Mirror::unmapped(NOTES);
+        m.graph = crate::support::Graph::at(&arcadedb, &m.db.name);
+        m.set("ramal.arcadedb_url", &arcadedb.url);
+        m
+    });
+    locked.set("ramal.arcadedb_password", &arcadedb.password);
+    locked.apply("SELECT ramal_mirror('note')");
+
+    let user = json!({"name": "other", "password": "its password", "databases": {"*": ["admin"]}});
+    removed.graph.create();
+    removed.graph.server(&format!("create user {user}"));
+    removed.set("ramal.arcadedb_user", "other");
+    removed.set("ramal.arcadedb_password", "never its password");
+    removed.pg.run("SELECT ramal_mirror('note')");
+    removed.halts("sink_denied|NULL|NULL");
+    removed.set("ramal.arcadedb_password", "its password");
+    removed.apply("SELECT ramal_resume()");
+    removed.graph.server("drop user other");
+
+    let mut forgetful = locked.graph.clone();
+    forgetful.endpoint.password = "not the password".into();
+    eventually("the account to be locked", || {
+        (0..5).for_each(|_| _ = forgetful.try_cypher("RETURN 1"));
+        locked.graph.try_cypher("RETURN 1").is_err()
+    });
+    for m in [&mut locked, &mut removed] {
+        m.pg.run("INSERT INTO note VALUES (2)");
+        m.wait_for_status("state, reason", "retrying|sink_locked");
+    }
+    // An attempt that is asked for meanwhile settles nothing.
+    locked.apply("SELECT ramal_resync()");
+    removed.halts("sink_denied|NULL|NULL");
+}
+
 #[test]
 fn an_emptied_or_dropped_graph_is_copied_again() {
     let mut m = Mirror::of(NOTES);
