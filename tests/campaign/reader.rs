@@ -1,7 +1,5 @@
 //! A direct reader of the graph, who must never see part of a transaction.
 
-use std::time::Duration;
-
 use serde_json::Value;
 
 use crate::support::Graph;
@@ -38,7 +36,8 @@ impl Reader {
             return None;
         }
         // ArcadeDB has no snapshots: a commit may have published these pages and not yet the checkpoint's.
-        std::thread::sleep(Duration::from_millis(2));
+        // It keeps their locks until it has published all.
+        graph.try_text("sql", "LOCK TYPE account").ok()?;
         (total_at(graph, &before)? == total)
             .then(|| format!("the graph's total is {total} at {position:X}"))
     }
