@@ -101,6 +101,11 @@ impl Bank {
                     thread::sleep(PAUSE / 2);
                 }
             });
+            // The first fault may be the last, and the audit wants to see that there was load.
+            eventually("the load to run", || {
+                !bank.books.findings().is_empty()
+                    || bank.books.has_merges() && bank.reader.lock().unwrap().totals > 0
+            });
             campaign(bank, rng);
         });
         self.audit()

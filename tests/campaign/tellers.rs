@@ -57,6 +57,10 @@ impl Books {
         Ok(())
     }
 
+    pub fn has_merges(&self) -> bool {
+        !self.merged.lock().unwrap().is_empty()
+    }
+
     pub fn excuse(&self, result: &Result<(), SqlError>) {
         if let Err(error) = result
             && !EXPECTED.contains(&error.code.as_str())
