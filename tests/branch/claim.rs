@@ -244,7 +244,7 @@ fn a_deadlock_and_a_cancel_keep_their_codes() {
     let merging = merging
         .fails("57014")
         .0
-        .spawn_blocked("SET deadlock_timeout = '2s'; SELECT ramal_merge('b')");
+        .spawn_blocked("SET deadlock_timeout = '5s'; SELECT ramal_merge('b')");
     let writer = main.spawn(WRITE);
     merging.fails("40P01");
     writer.succeeds();
