@@ -5,17 +5,20 @@ use super::log::transaction;
 use super::record::{self, Content};
 use super::storage::{self, Storage, Store, Tag};
 use super::{schema, touched};
+use crate::pg::heap::Scan;
 use crate::pg::relation::Lock;
 use crate::pg::tuple::View;
 use crate::pg::value::{ToSql, Value};
-use crate::pg::{backend, check_for_interrupts, spi};
+use crate::pg::{Oid, backend, check_for_interrupts, spi};
+use rustc_hash::FxHashSet;
 
-/// Keeps the log, and unless the merge recorded its own, the diff.
-pub fn after_finishing(content: Content, keeps_diff: bool) {
+/// Keeps the log, and unless the merge recorded its own, the diff. `unanchored` are tables known to have no anchor.
+pub fn after_finishing(content: Content, keeps_diff: bool, unanchored: &FxHashSet<Oid>) {
     backend::next_command();
     for_each_storage(content, |storage| {
-        let mut twins = storage.all(Store::Twin, View::now(), content);
-        while let Some(twin) = twins.forward() {
+        let keeps_all = keeps_diff && unanchored.contains(&storage.table.oid());
+        let mut twins = (!keeps_all).then(|| storage.all(Store::Twin, View::now(), content));
+        while let Some(twin) = twins.as_mut().and_then(Scan::forward) {
             check_for_interrupts();
             if storage::is_anchor(twin) || !keeps_diff && !Tag::of(twin).is_entry() {
                 storage.twin_for_writing().delete(twin.tid());

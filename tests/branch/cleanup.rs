@@ -37,3 +37,16 @@ fn a_merge_keeps_its_record_until_it_is_pruned() {
         );
     }
 }
+
+#[test]
+fn a_merge_that_lands_as_it_is_keeps_nothing_of_a_row_that_was_only_locked() {
+    let (_db, mut main, mut branch) = shop(
+        "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 0), (2, 0), (3, 0);",
+    );
+    branch.run("UPDATE t SET n = 1 WHERE id = 1; SELECT FROM t WHERE id > 1 FOR UPDATE");
+    let prefix = main.value("SELECT prefix FROM ramal.storage WHERE relation = 't'::regclass");
+    let in_twin = format!("SELECT count(*) FROM ramal_store.{prefix}_twin");
+    assert_eq!(main.number(&in_twin), 3);
+    main.run("SELECT ramal_merge('b')");
+    assert_eq!(main.number(&in_twin), 1);
+}

@@ -59,7 +59,7 @@ pub fn withdraw(branch: &Branch) {
 pub fn reject(branch: &Branch, reason: Option<&str>) {
     require_reviewer(branch);
     let branch = hold(branch, &[Status::Proposed]);
-    cleanup::after_finishing(branch.content, true);
+    cleanup::after_finishing(branch.content, true, &Default::default());
     branch.finish(Status::Rejected, reason, false);
     leave_if_in(&branch);
 }

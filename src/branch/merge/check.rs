@@ -18,6 +18,8 @@ use crate::pg::tuple::{KeptRow, OwnedSlot, Row, Snapshot, View};
 use crate::pg::value::Value;
 use crate::pg::{Code, Error, Oid, backend, check_for_interrupts, faults, identity};
 use pgrx::pg_sys::BTREE_AM_OID;
+use rustc_hash::FxHashSet;
+use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::rc::Rc;
 
@@ -57,6 +59,8 @@ pub struct Check {
     purpose: Purpose,
     /// Taken once the tables are locked.
     snapshot: Snapshot,
+    /// The tables in whose twin it has found no anchor.
+    pub unanchored: RefCell<FxHashSet<Oid>>,
 }
 
 impl Check {
@@ -80,7 +84,8 @@ impl Check {
             purpose = Purpose::Report;
         }
         backend::next_command();
-        Self { content: branch.content, storages, purpose, snapshot: Snapshot::latest() }
+        let (snapshot, unanchored) = (Snapshot::latest(), RefCell::default());
+        Self { content: branch.content, storages, purpose, snapshot, unanchored }
     }
 
     /// `found` sees each of the rows that is on main.
@@ -204,7 +209,7 @@ impl<'a> Table<'a> {
             }
             Some(same)
         };
-        storage.for_each_written(content, view, |shadow, twin| {
+        let has_anchors = storage.for_each_written(content, view, |shadow, twin| {
             while let Some(reads) = next_reads(Some(&shadow.row), Ordering::Less) {
                 scratch.fresh(|| self.examine(&reads, None, None));
             }
@@ -212,6 +217,7 @@ impl<'a> Table<'a> {
             self.examine(&reads, Some(shadow), twin.map(|twin| &twin.row));
             survey.iter_mut().for_each(|survey| survey.add(storage, shadow, twin));
         });
+        self.check.unanchored.borrow_mut().extend((!has_anchors).then(|| storage.table.oid()));
         while let Some(reads) = next_reads(None, Ordering::Equal) {
             scratch.fresh(|| self.examine(&reads, None, None));
         }

@@ -80,21 +80,23 @@ pub fn merge(branch: &Branch, options: &Options, reason: Option<&str>) -> Merged
     // The caller's own deferred checks must not run later, as one of the branch's roles.
     overlay::settle();
     let merged = settings::with_lock_timeout(|| {
-        let (stale, resolutions, foreseen) = overlay::on_side(Side::Replay(None), || {
-            let check = Check::new(branch, Purpose::Merge);
-            let shapes = log::shapes(branch.content);
-            if !options.authorize {
-                shapes
-                    .iter()
-                    .filter(|shape| !shape.nested)
-                    .filter_map(|shape| shape.target)
-                    .for_each(require_owner);
-            }
-            let (mut stale, diff) = check.run_with_diff(branch, &shapes);
-            let resolutions = decide(branch, &mut stale, options.on_stale, handler.as_deref());
-            let lands_as_it_is = stale.is_empty() && !shapes.iter().any(may_land_differently);
-            (stale::json(&stale, usize::MAX), resolutions, lands_as_it_is.then_some(diff))
-        });
+        let (stale, resolutions, foreseen, unanchored) =
+            overlay::on_side(Side::Replay(None), || {
+                let check = Check::new(branch, Purpose::Merge);
+                let shapes = log::shapes(branch.content);
+                if !options.authorize {
+                    shapes
+                        .iter()
+                        .filter(|shape| !shape.nested)
+                        .filter_map(|shape| shape.target)
+                        .for_each(require_owner);
+                }
+                let (mut stale, diff) = check.run_with_diff(branch, &shapes);
+                let resolutions = decide(branch, &mut stale, options.on_stale, handler.as_deref());
+                let lands_as_it_is = stale.is_empty() && !shapes.iter().any(may_land_differently);
+                let stale = stale::json(&stale, usize::MAX);
+                (stale, resolutions, lands_as_it_is.then_some(diff), check.unanchored.take())
+            });
         faults::point("merge_after_check");
         let observed = foreseen.is_none();
         let landed = observed.then(|| branch.content.landed());
@@ -106,7 +108,7 @@ pub fn merge(branch: &Branch, options: &Options, reason: Option<&str>) -> Merged
                 Authority { actor: options.actor, authorize: options.authorize },
             )
         });
-        cleanup::after_finishing(branch.content, !observed);
+        cleanup::after_finishing(branch.content, !observed, &unanchored);
         branch.finish(Status::Merged, reason, observed);
         let (changed, records) = records(&branch.name, foreseen);
         Merged { replayed, changed, records, stale: Jsonb(stale) }

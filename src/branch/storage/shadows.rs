@@ -44,16 +44,19 @@ impl Storage {
     }
 
     /// Visits each key that the branch has written, in key order: its shadow, and the branch's row if it has one.
+    /// Returns whether it passed an anchor.
     pub fn for_each_written(
         &self,
         content: Content,
         view: View,
         mut visit: impl FnMut(&Stored, Option<&Stored>),
-    ) {
+    ) -> bool {
         let (mut twins, mut shadows) =
             (self.all(Store::Twin, view, content), self.all(Store::Shadows, view, content));
+        let mut has_anchors = false;
         let mut next_twin = || {
             std::iter::from_fn(|| twins.forward())
+                .inspect(|&twin| has_anchors |= is_anchor(twin))
                 .find(|&twin| !is_anchor(twin))
                 .map(|twin| self.stored(twin))
         };
@@ -86,5 +89,6 @@ impl Storage {
                 shadow = next_shadow();
             }
         }
+        has_anchors
     }
 }
