@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::bank::Bank;
-use crate::support::{ProxyFault, Rng, Session, SqlError, eventually, signal, soaking};
+use crate::support::{ProxyFault, Rng, Session, SqlError, eventually, signal, soaking, within};
 
 pub struct Fault {
     pub name: &'static str,
@@ -307,8 +307,12 @@ fn kill_in_copy(bank: &Bank, _: &mut Rng) {
 fn drop_slot(bank: &Bank, _: &mut Rng) {
     recopy(bank, || {
         let mut session = bank.session();
-        let drop = "SELECT pg_terminate_backend(active_pid, 5000), pg_drop_replication_slot(slot_name) FROM pg_replication_slots";
-        eventually("the slot to be dropped", || session.try_run(drop).is_ok());
+        let drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots";
+        eventually("the slot to be dropped", || {
+            // Its own wait looks only every 100 ms, by when the next worker can have the slot.
+            session.run("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots");
+            within(Duration::from_millis(100), || session.try_run(drop).is_ok())
+        });
         halt_and_resync(bank, "slot_lost", true);
     });
 }
