@@ -19,7 +19,6 @@ use crate::pg::value::Value;
 use crate::pg::{Code, Error, Oid, backend, check_for_interrupts, faults, identity};
 use pgrx::pg_sys::BTREE_AM_OID;
 use rustc_hash::FxHashSet;
-use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::rc::Rc;
 
@@ -59,8 +58,12 @@ pub struct Check {
     purpose: Purpose,
     /// Taken once the tables are locked.
     snapshot: Snapshot,
-    /// The tables in whose twin it has found no anchor.
-    pub unanchored: RefCell<FxHashSet<Oid>>,
+}
+
+pub struct Findings {
+    pub stale: Vec<StaleRow>,
+    /// The tables whose twin has no anchor of the branch.
+    pub unanchored: FxHashSet<Oid>,
 }
 
 impl Check {
@@ -84,17 +87,16 @@ impl Check {
             purpose = Purpose::Report;
         }
         backend::next_command();
-        let (snapshot, unanchored) = (Snapshot::latest(), RefCell::default());
-        Self { content: branch.content, storages, purpose, snapshot, unanchored }
+        Self { content: branch.content, storages, purpose, snapshot: Snapshot::latest() }
     }
 
     /// `found` sees each of the rows that is on main.
     pub fn run(&self, shapes: &[Shape], found: impl FnMut(&Storage, &[Value])) -> Vec<StaleRow> {
-        self.visit(shapes, found, None)
+        self.visit(shapes, found, None).stale
     }
 
-    /// The stale rows, and from the same pass the branch's diff.
-    pub fn run_with_diff(&self, branch: &Branch, shapes: &[Shape]) -> (Vec<StaleRow>, Diff) {
+    /// The branch's diff comes from the same pass.
+    pub fn run_with_diff(&self, branch: &Branch, shapes: &[Shape]) -> (Findings, Diff) {
         let mut survey = Survey::new(branch, self.snapshot.view());
         (self.visit(shapes, |_, _| (), Some(&mut survey)), survey.finish())
     }
@@ -104,15 +106,16 @@ impl Check {
         shapes: &[Shape],
         mut found: impl FnMut(&Storage, &[Value]),
         mut survey: Option<&mut Survey>,
-    ) -> Vec<StaleRow> {
-        let mut stale = Vec::new();
+    ) -> Findings {
+        let (mut stale, mut unanchored) = (Vec::new(), FxHashSet::default());
         for storage in self.storages.iter().filter(|storage| !storage.table.is_view()) {
-            identity::sandboxed(storage.table.owner(), || {
+            let has_anchors = identity::sandboxed(storage.table.owner(), || {
                 Table::new(self, storage, &mut stale, &mut found).check(survey.as_deref_mut())
             });
+            unanchored.extend((!has_anchors).then(|| storage.table.oid()));
         }
         cascade::find(self.content, self.snapshot.view(), shapes, &mut stale);
-        stale
+        Findings { stale, unanchored }
     }
 }
 
@@ -187,7 +190,8 @@ impl<'a> Table<'a> {
         }
     }
 
-    fn check(mut self, mut survey: Option<&mut Survey>) {
+    /// Returns whether it passed an anchor.
+    fn check(mut self, mut survey: Option<&mut Survey>) -> bool {
         let (storage, content, view) =
             (self.storage, self.check.content, self.check.snapshot.view());
         let mut reads = storage.all(Store::Reads, view, content);
@@ -217,10 +221,10 @@ impl<'a> Table<'a> {
             self.examine(&reads, Some(shadow), twin.map(|twin| &twin.row));
             survey.iter_mut().for_each(|survey| survey.add(storage, shadow, twin));
         });
-        self.check.unanchored.borrow_mut().extend((!has_anchors).then(|| storage.table.oid()));
         while let Some(reads) = next_reads(None, Ordering::Equal) {
             scratch.fresh(|| self.examine(&reads, None, None));
         }
+        has_anchors
     }
 
     /// `reads` come with their flags.

@@ -33,7 +33,7 @@ use crate::pg::relation::{Lock, Open};
 use crate::pg::tuple::View;
 use crate::pg::value::Jsonb;
 use crate::pg::{Code, Error, Oid, backend, catalog, compat, faults, identity, json, spi};
-use check::{Check, Purpose, StaleRow};
+use check::{Check, Findings, Purpose, StaleRow};
 use replay::{Authority, replay};
 use resolve::Resolutions;
 
@@ -91,11 +91,12 @@ pub fn merge(branch: &Branch, options: &Options, reason: Option<&str>) -> Merged
                         .filter_map(|shape| shape.target)
                         .for_each(require_owner);
                 }
-                let (mut stale, diff) = check.run_with_diff(branch, &shapes);
+                let (Findings { mut stale, unanchored }, diff) =
+                    check.run_with_diff(branch, &shapes);
                 let resolutions = decide(branch, &mut stale, options.on_stale, handler.as_deref());
                 let lands_as_it_is = stale.is_empty() && !shapes.iter().any(may_land_differently);
                 let stale = stale::json(&stale, usize::MAX);
-                (stale, resolutions, lands_as_it_is.then_some(diff), check.unanchored.take())
+                (stale, resolutions, lands_as_it_is.then_some(diff), unanchored)
             });
         faults::point("merge_after_check");
         let observed = foreseen.is_none();
