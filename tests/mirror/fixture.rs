@@ -28,6 +28,16 @@ impl Mirror {
         mirror
     }
 
+    /// Like `unmapped`, for an ArcadeDB of the test's own.
+    #[track_caller]
+    pub fn aimed_at(arcadedb: &ArcadeEndpoint, sql: &str) -> Self {
+        let mut mirror = Self::unmapped(sql);
+        mirror.graph = Graph::at(arcadedb, &mirror.db.name);
+        mirror.set("ramal.arcadedb_url", &arcadedb.url);
+        mirror.set("ramal.arcadedb_password", &arcadedb.password);
+        mirror
+    }
+
     pub fn of_database(db: Database) -> Self {
         Self { pg: db.session(), graph: Graph::of(&db), db }
     }

@@ -168,10 +168,8 @@ fn a_wrong_password_on_a_slow_server_does_not_lock_the_account() {
 
 #[test]
 fn another_clients_wrong_passwords_do_not_halt_the_mirror() {
-    let (arcadedb, mut m) = (ArcadeDb::new(), Mirror::unmapped(NOTES));
-    m.graph = crate::support::Graph::at(&arcadedb, &m.db.name);
-    m.set("ramal.arcadedb_password", &arcadedb.password);
-    m.set("ramal.arcadedb_url", &arcadedb.url);
+    let arcadedb = ArcadeDb::new();
+    let mut m = Mirror::aimed_at(&arcadedb, NOTES);
     m.apply("SELECT ramal_mirror('note')");
     let mut forgetful = m.graph.clone();
     forgetful.endpoint.password = "not the password".into();
@@ -191,13 +189,7 @@ fn another_clients_wrong_passwords_do_not_halt_the_mirror() {
 #[test]
 fn in_production_mode_a_lockout_passes_and_a_wrong_password_halts() {
     let arcadedb = ArcadeDb::with_options(&["-Darcadedb.server.mode=production"]);
-    let [mut locked, mut removed] = [(); 2].map(|()| {
-        let mut m = Mirror::unmapped(NOTES);
-        m.graph = crate::support::Graph::at(&arcadedb, &m.db.name);
-        m.set("ramal.arcadedb_url", &arcadedb.url);
-        m
-    });
-    locked.set("ramal.arcadedb_password", &arcadedb.password);
+    let [mut locked, mut removed] = [(); 2].map(|()| Mirror::aimed_at(&arcadedb, NOTES));
     locked.apply("SELECT ramal_mirror('note')");
 
     let user = json!({"name": "other", "password": "its password", "databases": {"*": ["admin"]}});
@@ -284,11 +276,8 @@ fn a_take_over_that_arrives_after_its_retry_changes_nothing() {
 
 #[test]
 fn writes_go_on_while_arcadedb_is_down_and_the_graph_catches_up() {
-    let (arcadedb, mut m) = (ArcadeDb::new(), Mirror::unmapped(NOTES));
-    m.set("ramal.arcadedb_url", &arcadedb.url);
-    m.set("ramal.arcadedb_password", &arcadedb.password);
-    m.graph = crate::support::Graph::at(&arcadedb, &m.db.name);
-    let mut m = m.mapped();
+    let arcadedb = ArcadeDb::new();
+    let mut m = Mirror::aimed_at(&arcadedb, NOTES).mapped();
     let settings = &m.graph.sql("SELECT settings FROM schema:database")[0]["settings"];
     assert!(
         settings
