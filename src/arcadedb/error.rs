@@ -34,7 +34,7 @@ pub struct Refusal {
     /// The exception's class without its package. Empty if something other than ArcadeDB answered.
     pub exception: ArrayString<40>,
     pub request: ArrayString<36>,
-    /// The line and column of a syntax error.
+    /// The line and column of a syntax error. The niche keeps the mirror's fault small enough to return by value.
     pub position: Option<(u16, NonZeroU16)>,
     /// A server in production mode gives no reason, so a lockout looks like a wrong password.
     #[serde(skip)]

@@ -107,6 +107,7 @@ pub fn take(branch: &Branch) -> Held {
         refuse(branch);
     }
     let claim = claim.released_on_error(Mode::Exclusive);
+    // So that newcomers are refused while this waits. `clear` revokes what was earned in between.
     seats::revoke(branch.id);
     let in_use = settings::with_lock_timeout(|| {
         in_use.wait_for(Mode::Exclusive, Until::TransactionEnds);
